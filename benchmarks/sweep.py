@@ -12,9 +12,9 @@ import statistics
 import numpy as np
 
 import restride as rs
-from restride import _native
 from restride._cli.bench.cases import Case, read_cases
 from restride._cli.bench.workload import Workload
+from restride._core import _native
 
 WAYS = ("dense", "strided", "convert")
 MIB = 2**20

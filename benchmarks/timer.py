@@ -57,7 +57,7 @@ def copy(name: str, device: rs.Device, stream: rs.Stream | None, side: int) -> W
     def call() -> None:
         events[0] = rs.copyto(dst, src, stream=stream, non_blocking=True)
 
-    queue = (context_of(device).lane if stream is None else stream._lane).queue
+    queue = (context_of(device).queue if stream is None else stream._queue).native
 
     def wait(_: None) -> None:
         """By the driver, since an event's own wait polls and may be late."""

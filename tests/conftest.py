@@ -5,7 +5,7 @@ import pytest
 from support import cuda
 from support.engines import FOREIGN_ISAS, EmulatedEngine, NativeEngine
 
-from restride import _native
+from restride._core import _native
 
 pytest_plugins = ["support.rerun"]
 

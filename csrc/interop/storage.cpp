@@ -103,7 +103,7 @@ PyType_Slot slots[] = {
 
 }  // namespace
 
-PyType_Spec storage_spec = {"restride._native.StorageBase", sizeof(Storage), 0,
+PyType_Spec storage_spec = {"restride._core._native.StorageBase", sizeof(Storage), 0,
                             Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC, slots};
 
 }  // namespace restride::interop

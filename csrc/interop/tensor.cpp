@@ -174,7 +174,8 @@ PyObject* register_class(PyObject*, PyObject* object) {
 
 }  // namespace
 
-PyType_Spec tensor_spec = {"restride._native.TensorBase", sizeof(Tensor), 2 * sizeof(npy_intp),
+PyType_Spec tensor_spec = {"restride._core._native.TensorBase", sizeof(Tensor),
+                           2 * sizeof(npy_intp),
                            Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC, slots};
 
 PyMethodDef tensor_functions[] = {

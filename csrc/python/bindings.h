@@ -12,6 +12,7 @@ extern Settings settings;
 void bind_settings(nb::module_& module);
 void bind_copy(nb::module_& module);
 void bind_host_pool(nb::module_& module);
+void bind_loan(nb::module_& module);
 void bind_replay(nb::module_& module);
 void bind_interop(nb::module_& module);
 

@@ -7,6 +7,7 @@ NB_MODULE(_native, module) {
   bind_settings(module);
   bind_copy(module);
   bind_host_pool(module);
+  bind_loan(module);
   bind_replay(module);
   bind_interop(module);
 }

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from restride import _native
+from restride._core import _native
 from restride._core.casting import CastOptions, Rounding
 from restride._core.dtypes import DType, as_dtype
 from restride._core.errors import CopyNeededError

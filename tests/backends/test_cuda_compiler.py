@@ -5,7 +5,7 @@ import pytest
 from support.cuda import cu, cuda_devices
 from support.system import run_python
 
-from restride._backends.contract import CommandError
+from restride._backends.contract import DriverError
 
 pytestmark = pytest.mark.cuda
 
@@ -60,13 +60,13 @@ def test_a_cache_that_cannot_be_written(compiler, builds, tmp_path):
 
 def test_gpus_that_nvrtc_does_not_know(compiler):
     assert "=compute_" in compiler.options_for(9990)[1][0]
-    with pytest.raises(CommandError, match=r"no longer compiles for sm_20.*cuda12"):
+    with pytest.raises(DriverError, match=r"no longer compiles for sm_20.*cuda12"):
         compiler.options_for(20)
 
 
 def test_a_missing_nvrtc_is_named(compiler, monkeypatch):
     monkeypatch.setattr(compiler.nvrtc, "nvrtcVersion", lambda: open("libnvrtc.so"))  # noqa: SIM115
-    with pytest.raises(CommandError, match=r"NVRTC did not load.*pip install.*nvidia-cuda-nvrtc"):
+    with pytest.raises(DriverError, match=r"NVRTC did not load.*pip install.*nvidia-cuda-nvrtc"):
         compiler.build(SOURCE, 80)
 
 

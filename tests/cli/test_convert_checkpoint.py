@@ -22,10 +22,10 @@ from support.checkpoints import (
 )
 
 import restride as rs
-from restride import _native
 from restride._api.files import cast_runs, checkpoint_output
 from restride._api.files.checkpoint import FLOATS
 from restride._api.files.overflow import count_overflows
+from restride._core import _native
 
 CONVERT = "convert in.safetensors out.safetensors"
 

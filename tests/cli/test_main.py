@@ -4,7 +4,7 @@ from contextlib import redirect_stdout
 import pytest
 
 import restride
-from restride import _native
+from restride._core import _native
 
 
 def test_version(command):

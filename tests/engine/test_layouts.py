@@ -8,7 +8,7 @@ from support.engines import tuned
 from support.layouts import Arena, random_shape, random_strides, random_tuning
 from support.oracle import assert_same_values, expected_cast
 
-from restride import _native
+from restride._core import _native
 from restride._core.dtypes import ENGINE_DTYPES
 
 pytestmark = pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning")

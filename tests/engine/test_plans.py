@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import restride as rs
-from restride import _native
+from restride._core import _native
 
 SHUFFLE = "gather" if _native.isa() == "baseline" else "shuffle"
 

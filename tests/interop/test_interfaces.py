@@ -184,8 +184,10 @@ def test_an_empty_cuda_array_never_asks_the_driver(pointer, monkeypatch):
 
 def test_cuda_streams_and_versions():
     for stream in (MISSING, None, 1, 2, 0x7F00_0000_0000):
-        sharers = rs.view(described(CUDA, stream=stream))._storage.sharers
-        assert (sharers and sharers.streams[0].handle) == (None if stream is MISSING else stream)
+        external_streams = rs.view(described(CUDA, stream=stream))._storage.external_streams
+        assert (external_streams and external_streams.streams[0].handle) == (
+            None if stream is MISSING else stream
+        )
     for field, value in (("stream", 0), ("stream", "1"), ("stream", -1), ("version", 4)):
         with pytest.raises((TypeError, ValueError), match=f"`{field}`"):
             rs.view(described(CUDA, **{field: value}))

@@ -13,7 +13,8 @@ from support.replay import N, chain, counts
 from support.system import run_python
 
 import restride as rs
-from restride import _native, memory
+from restride import memory
+from restride._core import _native
 from restride.memory import _repertoire
 from restride.memory._repertoire import MOST_PLANS
 

@@ -136,7 +136,7 @@ def test_a_bad_ordinal_lists_the_good_ones(name):
 @pytest.mark.parametrize("has_access", [True, False])
 def test_peers_copy_directly_or_through_the_host(test_driver, monkeypatch, has_access):
     here, there = test_driver
-    tensor, backend = filled(here, 3), rs.Stream(there)._lane.backend
+    tensor, backend = filled(here, 3), rs.Stream(there)._queue.backend
     monkeypatch.setattr(backend, "_peers", {})
     before = [control.count(name) for name in ("bytes_between_devices", "bytes_downloaded")]
     with control.configured(peer_access=has_access):
@@ -149,7 +149,7 @@ def test_peers_copy_directly_or_through_the_host(test_driver, monkeypatch, has_a
 def test_a_driver_without_context_events_waits_instead(test_driver, monkeypatch):
     from support.gpu_library import Array
 
-    backend = rs.Stream(test_driver[0])._lane.backend
+    backend = rs.Stream(test_driver[0])._queue.backend
     monkeypatch.setattr(backend, "_has_context_events", False)
     before = control.count("cuCtxRecordEvent")
     assert distinct(rs.view(Array(7).capsule())) == {7}
@@ -160,7 +160,7 @@ def test_a_driver_without_context_events_waits_instead(test_driver, monkeypatch)
 def test_a_driver_that_refuses_context_events_waits_instead(test_driver, monkeypatch, error):
     from support.gpu_library import Array
 
-    monkeypatch.setattr(rs.Stream(test_driver[0])._lane.backend, "_has_context_events", True)
+    monkeypatch.setattr(rs.Stream(test_driver[0])._queue.backend, "_has_context_events", True)
     control.fail_call("cuCtxRecordEvent", error, times=None)
     assert distinct(rs.view(Array(7).capsule())) == {7}
 

@@ -3,9 +3,9 @@ import pytest
 from support.system import run_python
 
 import restride as rs
-from restride import _native
+from restride._core import _native
 
-SHOW = "from restride import _native as n; print(n.isa(), n.threads())"
+SHOW = "from restride._core import _native as n; print(n.isa(), n.threads())"
 
 
 def test_the_environment_chooses_the_instruction_set_and_threads():

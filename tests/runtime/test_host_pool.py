@@ -23,7 +23,7 @@ def test_a_loop_takes_no_page_faults():
 def test_the_pool_is_bounded_and_can_be_trimmed():
     run_python("""
     import numpy as np, restride as rs
-    from restride import _native
+    from restride._core import _native
     MiB, cpu = 1 << 20, rs.Device("cpu")
     _native.set_pool_limit(20 * MiB)
     results = [rs.convert(np.zeros(n * MiB, "uint8")) for n in (4, 6, 8, 10, 30)]

@@ -59,7 +59,7 @@ def contents(folder):
 _ONE = json.dumps(field()).encode()
 BROKEN = {
     "empty": (b"", "is empty"),
-    "text": (b"404: Not Found", "not a safetensors file"),
+    "text": (b"404: Not ArrayOrTensor", "not a safetensors file"),
     "lfs": (LFS_POINTER, "git lfs pull"),
     "lfs with a BOM": (b"\xef\xbb\xbf" + LFS_POINTER.replace(b"\n", b"\r\n"), "git lfs pull"),
     "web page": (b"\n<!DOCTYPE html><html>", "web page"),

@@ -9,7 +9,7 @@ import pytest
 import restride as rs
 from restride._backends.cpu import HOST
 from restride._runtime import event
-from restride._runtime.device import HOST_LANE, context_of, devices_of
+from restride._runtime.device import HOST_QUEUE, context_of, devices_of
 from support import cuda
 
 
@@ -23,11 +23,11 @@ def opencl_devices():
     return found[:2]
 
 
-def lane_of(where):
-    """The lane of a stream, or a device's default one."""
+def queue_of(where):
+    """The queue of a stream, or a device's default one."""
     if isinstance(where, rs.Stream):
-        return where._lane
-    return HOST_LANE if str(where) == "cpu" else context_of(where).lane
+        return where._queue
+    return HOST_QUEUE if str(where) == "cpu" else context_of(where).queue
 
 
 class Gate:
@@ -41,9 +41,9 @@ class Gate:
     _lock = threading.Lock()
 
     def __init__(self, where, *, yields_to_waits=True):
-        lane = lane_of(where)
-        self._release = lane.backend.hold(lane.queue)
-        lane.record()  # so that the lane knows it is busy, as after a slow copy
+        queue = queue_of(where)
+        self._release = queue.backend.hold(queue.native)
+        queue.record()  # so that the queue knows it is busy, as after a slow copy
         self.yields_to_waits = yields_to_waits
         Gate.closed.append(self)
 
@@ -89,7 +89,7 @@ def drain(stream):
     A command that waits for a gate keeps this from finishing, so it gives up in the end. That
     can hide a missing protection on a very slow machine, but never fails a sound one.
     """
-    done, pause = lane_of(stream).record(), threading.Event()
+    done, pause = queue_of(stream).record(), threading.Event()
     for _ in range(30):
         if done.is_done:
             return
@@ -98,10 +98,10 @@ def drain(stream):
 
 def fail_next(stream):
     """Makes the next copy on `stream` fail after it has been queued. Call the result to fire."""
-    lane = lane_of(stream)
-    if lane.place.startswith("cuda"):
+    queue = queue_of(stream)
+    if queue.place.startswith("cuda"):
         # A command that fails on a GPU ends CUDA for the process. This one is refused late instead.
-        backend, release = lane.backend, lane.backend.hold(lane.queue)
+        backend, release = queue.backend, queue.backend.hold(queue.native)
 
         def enqueue(queue, command, arguments):
             del backend.enqueue
@@ -109,11 +109,11 @@ def fail_next(stream):
 
         backend.enqueue = enqueue
         return release
-    if lane.backend is not HOST:
+    if queue.backend is not HOST:
         import pyopencl as cl
 
-        trap = cl.UserEvent(lane.backend.context)
-        lane.backend._keep(cl.enqueue_barrier(lane.queue, [trap]))
+        trap = cl.UserEvent(queue.backend.context)
+        queue.backend._keep(cl.enqueue_barrier(queue.native, [trap]))
         return lambda: trap.set_status(-5)
 
     def fail():
@@ -123,7 +123,7 @@ def fail_next(stream):
         del HOST.call
         return HOST.call(queue, fail)
 
-    release = HOST.hold(lane.queue)
+    release = HOST.hold(queue.native)
     HOST.call = call
     return release
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import restride as rs
-from restride import _native
+from restride._core import _native
 from restride._core.dtypes import ENGINE_DTYPES, SCALAR_OF_TYPE_NUMBER
 from restride._transfer.host import scaling_of
 from support.system import require_program

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from support.clock import WORK, assert_waited
-from support.devices import fail_next, filled, lane_of, opencl_devices
+from support.devices import fail_next, filled, opencl_devices, queue_of
 from support.system import run_python
 
 import restride as rs
@@ -20,8 +20,8 @@ timeit = functools.partial(rs.timeit, warmup=0, rounds=2, batch=1)
 
 
 def stall(where, later):
-    lane = lane_of(where)
-    later(lane.backend.hold(lane.queue))
+    queue = queue_of(where)
+    later(queue.backend.hold(queue.native))
 
 
 # Restride's streams

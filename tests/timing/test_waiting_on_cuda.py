@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 from support import cuda
 from support.clock import assert_waited
-from support.devices import filled, lane_of
+from support.devices import filled, queue_of
 
 import restride as rs
 from restride._runtime import foreign
@@ -74,7 +74,7 @@ def test_restrides_streams(gpu, stall, is_side_stream):
     src, dst = filled(gpu, 7), filled(gpu, 0)
 
     def copy():
-        stall(lane_of(stream or gpu).queue.stream)
+        stall(queue_of(stream or gpu).native.stream)
         rs.copyto(dst, src, stream=stream, non_blocking=True)
 
     assert_waited_for_gpu(timing := timeit(copy), gpu)
@@ -93,7 +93,7 @@ def test_a_stream_without_events_gives_no_device_time(stall, side_stream, alone)
 def test_device_time(gpu, stall, side_stream, alone, monkeypatch, owner):
     monkeypatch.setattr(stopwatch, "_SLACK_SECONDS", 60)  # a slow machine may stamp late
     own = rs.Stream(gpu)
-    stream = {"default": 1, "restride": own._lane.queue.stream}.get(owner, side_stream)
+    stream = {"default": 1, "restride": own._queue.native.stream}.get(owner, side_stream)
 
     def current(ordinal):
         handle = int(side_stream) if f"cuda:{ordinal}" == str(gpu) else 0

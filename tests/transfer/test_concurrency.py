@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.devices import distinct, filled, lane_of, opencl_devices
+from support.devices import distinct, filled, opencl_devices, queue_of
 from support.system import run_python
 
 import restride as rs
@@ -106,7 +106,7 @@ def test_ctrl_c_ends_a_wait_and_nothing_else(device, gate, monkeypatch, wait):
 
 def test_ctrl_c_inside_the_driver_frees_no_memory_early(accelerator, gate, monkeypatch):
     stream, source = rs.Stream(accelerator), filled(accelerator, 1)
-    backend = lane_of(stream).backend
+    backend = queue_of(stream).backend
     copy = backend.copy
 
     def interrupted(*arguments):
@@ -138,7 +138,7 @@ def test_ctrl_c_while_a_stream_is_held_does_not_stall_it(accelerator, gate, monk
             add = _backlogs.add
             patch.setattr(_backlogs, "add", hold_and_interrupt)
         else:
-            patch.setattr(lane_of(stream).backend, "_keep", interrupt)
+            patch.setattr(queue_of(stream).backend, "_keep", interrupt)
         with pytest.raises(KeyboardInterrupt):
             stream.wait(other.record())
     stalled.open()
@@ -158,10 +158,10 @@ def test_ctrl_c_while_a_worker_starts_leaves_one_worker(gate, monkeypatch):
     monkeypatch.setattr(threading.Thread, "start", start_and_interrupt)
     with pytest.raises(KeyboardInterrupt):
         source.to(stream=stream, non_blocking=True)
-    stalled, lane = gate(stream), lane_of(stream)
-    late = lane.backend.record(lane.queue)
+    stalled, queue = gate(stream), queue_of(stream)
+    late = queue.backend.record(queue.native)
     started[0].join(0.1)  # time for it to overtake, if it serves too
-    assert not lane.backend.poll(late)
+    assert not queue.backend.poll(late)
     stalled.open()
     assert distinct(source.to(stream=stream, non_blocking=True)) == {1}
 

@@ -7,7 +7,7 @@ from support.engines import tuned
 from support.oracle import assert_same_values, expected_cast
 
 import restride as rs
-from restride import _native
+from restride._core import _native
 from restride._transfer import bundles, direct
 
 

@@ -4,11 +4,11 @@ import asyncio
 
 import numpy as np
 import pytest
-from support.devices import distinct, fail_next, filled, lane_of
+from support.devices import distinct, fail_next, filled, queue_of
 
 import restride as rs
 from restride._backends import kernels
-from restride._backends.contract import CommandError
+from restride._backends.contract import DriverError
 from restride._runtime.device import context_of
 from restride._transfer import devices
 
@@ -80,13 +80,13 @@ def test_a_failed_read_leaves_its_source_usable(device):
 
 
 def test_a_refused_command(accelerator):
-    tensor, lane = filled(accelerator, 1), lane_of(accelerator)
+    tensor, queue = filled(accelerator, 1), queue_of(accelerator)
     past_the_end = (tensor._storage.owner.memory.buffer, 0, np.zeros(1 << 24, "u1"))
     with pytest.raises(
         RuntimeError, match=f"driver of {accelerator} refused .*INVALID_VALUE"
     ) as caught:
-        lane.submit(lane.backend.upload, past_the_end, tensor._storage, None)
-    assert isinstance(caught.value.__cause__, CommandError)
+        queue.submit(queue.backend.upload, past_the_end, tensor._storage, None)
+    assert isinstance(caught.value.__cause__, DriverError)
     assert distinct(tensor) == {1}
 
 

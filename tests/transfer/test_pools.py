@@ -110,7 +110,7 @@ def test_sizes_that_never_come_again_do_not_pile_up(device, monkeypatch):
 def test_a_block_that_consumers_saw_waits_for_their_work(device, gate, monkeypatch):
     backend, consumer = context_of(device).backend, rs.Stream(device)
     monkeypatch.setattr(backend, "has_consumers", True)
-    monkeypatch.setattr(backend, "record_consumers", lambda: backend.record(consumer._lane.queue))
+    monkeypatch.setattr(backend, "record_consumers", lambda: backend.record(consumer._queue.native))
     stalled = gate(consumer)
     address = rs.empty(MIB, "u1", pinned_for=device).data_ptr
     second = rs.empty(MIB, "u1", pinned_for=device)

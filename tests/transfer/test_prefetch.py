@@ -6,12 +6,12 @@ import weakref
 
 import numpy as np
 import pytest
-from support.devices import distinct, lane_of, values
+from support.devices import distinct, queue_of, values
 from support.system import run_python
 
 import restride as rs
 from restride._api import prefetch
-from restride._runtime.lane import Lane
+from restride._runtime.queue import CommandQueue
 
 
 class Loader:
@@ -126,22 +126,22 @@ def test_a_loader_that_hangs_does_not_hang_a_break(monkeypatch):
 
 
 def test_the_transform_defaults_to_the_uploads_stream(device, monkeypatch):
-    used, submit = set(), Lane.submit
+    used, submit = set(), CommandQueue.submit
 
-    def watched(lane, *arguments, **options):
+    def watched(queue, *arguments, **options):
         if threading.current_thread().name == "restride-prefetch":
-            used.add(lane)
-        return submit(lane, *arguments, **options)
+            used.add(queue)
+        return submit(queue, *arguments, **options)
 
     def transform(batch):
         planes = batch.to(None, "f4", scale=0.5, non_blocking=True)
         return {"x": rs.convert(planes), "both": rs.stack([planes] * 2, non_blocking=True)}
 
-    monkeypatch.setattr(Lane, "submit", watched)
+    monkeypatch.setattr(CommandQueue, "submit", watched)
     (batch,) = rs.prefetch([np.full(8, 6, "u1")], device, transform=transform)
     assert (distinct(batch["x"]), distinct(batch["both"])) == ({3}, {3})
     assert len(used) == 1
-    assert lane_of(device) not in used
+    assert queue_of(device) not in used
 
 
 @pytest.mark.parametrize("kind", ["numpy", "torch", "jax"])

@@ -7,7 +7,7 @@ import weakref
 
 import numpy as np
 import pytest
-from support.devices import distinct, drain, filled, lane_of, values
+from support.devices import distinct, drain, filled, queue_of, values
 
 import restride as rs
 from restride._transfer import bus, copy, devices
@@ -71,15 +71,15 @@ def test_a_host_write_waits_for_queued_reads(device, gate, pinned, step):
 def test_an_export_during_the_call_still_counts(device, gate, monkeypatch):
     host = rs.empty(256, "i4", pinned_for=device)
     rs.copyto(host, 1)
-    target, lane, exported = filled(device, 0), lane_of(device), []
-    submit = type(lane).submit
+    target, queue, exported = filled(device, 0), queue_of(device), []
+    submit = type(queue).submit
 
     def export_first(*arguments, **options):  # as another thread might
         exported.append(exported[0] if exported else host.numpy())
         return submit(*arguments, **options)
 
     gate(device)
-    monkeypatch.setattr(type(lane), "submit", export_first)
+    monkeypatch.setattr(type(queue), "submit", export_first)
     rs.copyto(target, host, non_blocking=True)
     exported[0][...] = -1
     assert distinct(target) == {1}

@@ -184,7 +184,7 @@ def test_devices_that_can_read_each_other_skip_the_host(spy, monkeypatch):
 @pytest.mark.parametrize("non_blocking", [False, True])
 def test_staging_is_bounded(accelerators, monkeypatch, spy, non_blocking):
     monkeypatch.setattr(bus, "CHUNK_BYTES", 1 << 16)
-    monkeypatch.setattr(bus, "LANE_BYTES", 1 << 19)
+    monkeypatch.setattr(bus, "QUEUE_BYTES", 1 << 19)
     here, there = accelerators
     data = np.random.default_rng(0).random((512, 1024))
     result = np.empty((512, 1025))[:, 1:]
@@ -200,7 +200,7 @@ def test_staging_is_bounded(accelerators, monkeypatch, spy, non_blocking):
     assert (result == data[::-1]).all()
     assert {call[3].nbytes for call in ups} == {1 << 16}
     for device, reserved in zip(accelerators, before, strict=True):
-        assert 0 < device.memory_stats().pinned_reserved - reserved <= 2 * bus.LANE_BYTES
+        assert 0 < device.memory_stats().pinned_reserved - reserved <= 2 * bus.QUEUE_BYTES
 
 
 def test_chunks_are_packed_while_earlier_ones_wait(accelerator, gate, small_chunks):

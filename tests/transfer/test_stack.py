@@ -94,12 +94,12 @@ def test_only_the_narrow_dtype_crosses_once(accelerator, spy):
 
 def test_staging_is_bounded(accelerator, gate, monkeypatch):
     monkeypatch.setattr(bus, "CHUNK_BYTES", 1 << 12)
-    monkeypatch.setattr(bus, "LANE_BYTES", 1 << 14)
+    monkeypatch.setattr(bus, "QUEUE_BYTES", 1 << 14)
     accelerator.trim()
     before, _ = accelerator.memory_stats().pinned_reserved, gate(accelerator)
     result = rs.stack([np.ones(1 << 10, "u1")] * 200, device=accelerator, non_blocking=True)
     assert distinct(result) == {1}
-    assert accelerator.memory_stats().pinned_reserved - before <= (1 << 18) + 2 * bus.LANE_BYTES
+    assert accelerator.memory_stats().pinned_reserved - before <= (1 << 18) + 2 * bus.QUEUE_BYTES
 
 
 def test_arrays_that_are_still_being_written(device, gate):

@@ -8,17 +8,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from restride._core._native import TensorBase
 from restride._core.casting import CastOptions
 from restride._core.dtypes import DType, as_dtype, is_engine_dtype
 from restride._core.layout import Order, memory_order, normalize_axes
 from restride._interop import cupy, jax, pytorch
 from restride._interop.ndarray import adopt, as_ndarray
 from restride._interop.readers import Kind, kind_of, read
-from restride._interop.request import Found, Request
+from restride._interop.request import ArrayOrTensor, Request
 from restride._interop.sequence import as_elements
-from restride._native import TensorBase
 from restride._runtime.event import Event
-from restride._runtime.stream import lane_of
+from restride._runtime.external import unowned
+from restride._runtime.stream import queue_of
 from restride._tensor import Tensor
 from restride._transfer.copy import copy, host_scaling, new_copy
 from restride._transfer.export import to_jax
@@ -27,7 +28,6 @@ from restride._transfer.host import dense_copy
 from restride._transfer.job import Job
 from restride._transfer.job import job_of as job_of
 from restride._transfer.route import dense_strides
-from restride._transfer.sharing import unowned
 
 _X = Request("convert", "x", is_source=True, may_copy=True)
 _RESULT = Request("convert", "the result")
@@ -91,7 +91,9 @@ def _convert_on_device(
     dtype = source.dtype if dtype is None else dtype
     library.check_dtype(dtype, "convert")
     stream = library.current_stream(source._storage.ordinal)
-    lane_of(stream, (source._storage.find_home("convert"),), "convert")  # refuses a graph capture
+    queue_of(
+        stream, (source._storage.open_device("convert"),), "convert"
+    )  # refuses a graph capture
     axes = memory_order(order, source.shape, source.strides, "convert")
     strides = dense_strides(source.shape, dtype.itemsize, axes)
     array = library.empty_beside(x, source.shape, strides, dtype)
@@ -109,7 +111,9 @@ def copyto(dst: Any, src: Any, scale: Any, shift: Any, job: Job, stream: object)
     return event
 
 
-def read_pair(dst: Any, src: Any, scale: Any, shift: Any, job: Job) -> tuple[Found, Found, Job]:
+def read_pair(
+    dst: Any, src: Any, scale: Any, shift: Any, job: Job
+) -> tuple[ArrayOrTensor, ArrayOrTensor, Job]:
     """The two sides of a `copyto`, and its job with what they add to it."""
     is_scaled = scale is not None or shift is not None
     target = dst if type(dst) is Tensor else read(dst, _DST)

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from restride._core._native import copy_if_plain
 from restride._core.casting import Casting, Rounding, cast_options, check_casting
 from restride._core.dtypes import as_dtype
 from restride._core.layout import Order, normalize_axes
-from restride._native import copy_if_plain
 from restride._runtime.event import DONE, Event
 from restride._transfer.host import copy_into, dense_copy, scaling_of
 

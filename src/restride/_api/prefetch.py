@@ -161,7 +161,7 @@ class _Feeder:
         if self.thread.is_alive() and self.thread is not threading.current_thread():
             self.thread.join(_PATIENCE)
         self._drop_ready()
-        last = self._stream._lane.newest  # until it is done, the copies hold their memory
+        last = self._stream._queue.newest  # until it is done, the copies hold their memory
         wait_until(lambda: last.is_done or time.monotonic() > deadline)
 
     def _drop_ready(self) -> None:

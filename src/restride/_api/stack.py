@@ -11,8 +11,9 @@ from restride._core.layout import normalize_axes
 from restride._core.views import MOST_AXES
 from restride._interop.dlpack import in_native_order
 from restride._interop.readers import read
-from restride._interop.request import Found, Request
+from restride._interop.request import ArrayOrTensor, Request
 from restride._runtime.device import CPU, Device, usable_device
+from restride._runtime.external import check_no_capture
 from restride._runtime.stream import Stream
 from restride._tensor import Tensor
 from restride._transfer.collate import collate
@@ -21,7 +22,6 @@ from restride._transfer.factors import factors_of
 from restride._transfer.host import check_can_saturate, warn_of_imaginary_part
 from restride._transfer.job import Job, job_of
 from restride._transfer.many import streams_for
-from restride._transfer.sharing import check_no_capture
 
 
 def stack(
@@ -82,12 +82,12 @@ def stack(
     return result
 
 
-def _read_items(arrays: Any) -> list[Found]:
+def _read_items(arrays: Any) -> list[ArrayOrTensor]:
     if not isinstance(arrays, Iterable) or isinstance(arrays, str | bytes | Mapping | set):
         raise TypeError(
             f"stack: arrays must be a sequence of arrays, not {type(arrays).__name__}; pass a list"
         )
-    items: list[Found] = []
+    items: list[ArrayOrTensor] = []
     for index, item in enumerate(arrays):
         if type(item) is not np.ndarray:
             item = read(item, Request("stack", f"arrays[{index}]", is_source=True, may_copy=True))
@@ -114,7 +114,7 @@ def _common_device(origins: list[Device]) -> Device:
     return origins[0]
 
 
-def _common_dtype(items: list[Found]) -> DType:
+def _common_dtype(items: list[ArrayOrTensor]) -> DType:
     dtypes = [item.dtype for item in items]
     distinct = list(dict.fromkeys(dtypes))
     try:
@@ -124,7 +124,7 @@ def _common_dtype(items: list[Found]) -> DType:
         raise TypeError(f"stack: no dtype holds them all ({listed}); convert them to one") from None
 
 
-def _cast(item: Found, dtype: DType, job: Job) -> Found:
+def _cast(item: ArrayOrTensor, dtype: DType, job: Job) -> ArrayOrTensor:
     if item.dtype == dtype:
         return item
     is_on_host = not (is_engine_dtype(item.dtype) and is_engine_dtype(dtype))

@@ -4,14 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from restride import _native
+from restride._core import _native
 from restride._core.dtypes import DType, as_dtype
 from restride._core.errors import CopyNeededError
 from restride._core.layout import Order, memory_order
 from restride._core.views import as_shape, is_dense
 from restride._interop.ndarray import as_tensor
 from restride._interop.readers import READERS, read
-from restride._interop.request import Found, Request
+from restride._interop.request import ArrayOrTensor, Request
 from restride._interop.sequence import as_elements
 from restride._runtime.device import CPU, Device, as_device, usable_device
 from restride._tensor import Tensor
@@ -75,7 +75,9 @@ def asarray(
     return new_copy(found, device, dtype, order, Job("asarray"), None)
 
 
-def _find_misfit(found: Found, dtype: DType | None, device: Device | None, order: Order) -> str:
+def _find_misfit(
+    found: ArrayOrTensor, dtype: DType | None, device: Device | None, order: Order
+) -> str:
     axes = memory_order(order, found.shape, found.strides, "asarray")
     if dtype is not None and dtype != found.dtype:
         return f"has dtype {found.dtype}, not {dtype}"

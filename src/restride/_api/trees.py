@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from restride._api.any_array import read_pair
+from restride._core._native import TensorBase
 from restride._core.dtypes import DType, as_dtype, is_engine_dtype
 from restride._core.errors import NotAnArrayError
 from restride._core.tree import flatten, name_leaf, paired_leaves
@@ -12,7 +13,6 @@ from restride._interop import pytorch
 from restride._interop.ndarray import as_tensor
 from restride._interop.readers import is_array, read
 from restride._interop.request import Request
-from restride._native import TensorBase
 from restride._runtime.device import CPU, Device, usable_device
 from restride._runtime.event import Event
 from restride._runtime.stream import Stream

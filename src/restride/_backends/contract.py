@@ -2,7 +2,7 @@
 
 A back end's methods touch its own device alone, from any thread. Those that take a queue return at
 once, and are called by one thread at a time. Their caller keeps every buffer, array and fence
-alive until the fence is done. A command that the driver refuses raises `CommandError`.
+alive until the fence is done. A command that the driver refuses raises `DriverError`.
 """
 
 from collections.abc import Callable
@@ -27,7 +27,7 @@ class UnavailableError(RuntimeError):
     """A back end has no devices. The message gives the cause, then what to install."""
 
 
-class CommandError(RuntimeError):
+class DriverError(RuntimeError):
     """The driver refused a command, or the command failed."""
 
     def __init__(self, message: str, *, is_permanent: bool = False) -> None:

@@ -18,7 +18,7 @@ from restride._backends.contract import (
     Backend,
     Buffer,
     Bytes,
-    CommandError,
+    DriverError,
     Fence,
     Listing,
     Memory,
@@ -84,7 +84,7 @@ def _open(device: Any) -> Backend:
     try:
         return OpenCL(cl.Context([device]))
     except cl.Error as error:
-        raise CommandError(str(error)) from error
+        raise DriverError(str(error)) from error
 
 
 class OpenCL:
@@ -126,7 +126,7 @@ class OpenCL:
                 )
         except cl.Error as error:
             is_full = isinstance(error, cl.MemoryError) or error.what.is_out_of_memory()
-            raise (MemoryError if is_full else CommandError)(str(error)) from error
+            raise (MemoryError if is_full else DriverError)(str(error)) from error
         return Memory(buffer, array.ctypes.data, array)
 
     def free(self, memory: Memory) -> None:
@@ -148,7 +148,7 @@ class OpenCL:
         try:
             return cl.CommandQueue(self.context)
         except cl.Error as error:
-            raise CommandError(str(error)) from error
+            raise DriverError(str(error)) from error
 
     def record(self, queue: Queue) -> Fence:
         return _enqueue(cl.enqueue_marker, (queue,))
@@ -186,7 +186,7 @@ class OpenCL:
         status: int = fence.get_info(_STATUS)
         if status < 0:
             name = cl.status_code.to_string(status, "%d")
-            raise CommandError(f"OpenCL ended it with status {name}")
+            raise DriverError(f"OpenCL ended it with status {name}")
         return not status
 
     def wait(self, fence: Fence) -> None:
@@ -292,7 +292,7 @@ class OpenCL:
                         self._programs[launch.program] = program.build()
                 kernel = cl.Kernel(self._programs[launch.program], launch.kernel)
             except cl.Error as error:
-                raise CommandError(f"a kernel did not build: {error}") from error
+                raise DriverError(f"a kernel did not build: {error}") from error
             return self._kernels.setdefault((launch.program, launch.kernel), kernel)
 
     def launch(self, queue: Queue, program: Program, *buffers: Buffer) -> Fence:
@@ -316,5 +316,5 @@ def _enqueue(command: Callable[..., Fence], arguments: tuple[Any, ...]) -> Fence
         (fence,) = starmap(command, (arguments,))
         arguments[0].flush()
     except cl.Error as error:
-        raise CommandError(str(error)) from error
+        raise DriverError(str(error)) from error
     return fence

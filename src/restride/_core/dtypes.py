@@ -24,6 +24,14 @@ SCALAR_OF_TYPE_NUMBER: dict[int, int] = {
     for dtype in (*ENGINE_DTYPES, *map(np.dtype, np.typecodes["AllInteger"]))
 }
 
+SHORT_NAMES = {
+    "bf16": "bfloat16",
+    "fp8": "float8_e4m3fn",
+    "fp16": "float16",
+    "fp32": "float32",
+    "fp64": "float64",
+}
+
 _OBJECT_CLASSES = (object, np.object_, np.dtypes.ObjectDType)
 
 
@@ -62,7 +70,9 @@ def may_be_infinite(dtype: DType) -> bool:
 
 def as_dtype(spec: Any, operation: str) -> DType:
     """The NumPy dtype for a name, or for a NumPy, PyTorch or JAX dtype."""
-    if type(spec).__module__ == "torch" and type(spec).__name__ == "dtype":
+    if isinstance(spec, str):
+        spec = SHORT_NAMES.get(spec, spec)
+    elif type(spec).__module__ == "torch" and type(spec).__name__ == "dtype":
         spec = str(spec).removeprefix("torch.")
     try:
         dtype: DType = np.dtype(spec)

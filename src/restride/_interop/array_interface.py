@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from restride._core._native import TensorBase
 from restride._core.dtypes import DType
 from restride._core.views import is_dense
 from restride._interop.description import Description
 from restride._interop.request import Request
-from restride._native import TensorBase
 from restride._runtime.storage import Storage
 
 

@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from restride._core._native import TensorBase
 from restride._interop import array_interface
 from restride._interop.description import Description
 from restride._interop.request import Request
-from restride._native import TensorBase
-from restride._runtime.foreign import ForeignStream, Sharers
+from restride._runtime.foreign import ExternalStreams, ForeignStream
 from restride._runtime.storage import BUFFER_ALIGNMENT, CUDA, OPENCL, UNKNOWN_DEVICE, Storage
 
 _NEWEST_VERSION = 3
@@ -23,7 +23,7 @@ def read(x: object, fields: object, request: Request) -> TensorBase:
     if (stream := description.fields.get("stream")) is not None:
         # 0 is forbidden: it could mean either default stream.
         handle = description.integer("stream", stream, low=1, high=2**64)
-        storage.sharers = Sharers((ForeignStream.of(handle),))
+        storage.external_streams = ExternalStreams((ForeignStream.of(handle),))
     return description.tensor(storage, offset, is_readonly)
 
 

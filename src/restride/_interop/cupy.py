@@ -3,12 +3,12 @@
 import sys
 from typing import Any
 
+from restride._core._native import TensorBase
 from restride._core.dtypes import DType
 from restride._core.layout import Shape
 from restride._interop import cuda_array_interface, dlpack
 from restride._interop.request import Request
-from restride._native import TensorBase
-from restride._runtime.foreign import ForeignStream, Sharers, call_on
+from restride._runtime.foreign import ExternalStreams, ForeignStream, call_on
 
 
 def read(x: Any, request: Request) -> TensorBase:
@@ -19,7 +19,7 @@ def read(x: Any, request: Request) -> TensorBase:
     tensor = cuda_array_interface.read(x, {**fields, "stream": None}, request)
     storage = tensor._storage
     storage.device_id = x.device.id
-    storage.sharers = sharers(storage.device_id)
+    storage.external_streams = external_streams(storage.device_id)
     return tensor
 
 
@@ -30,8 +30,8 @@ def current_stream(ordinal: int) -> ForeignStream:
     return found if isinstance(stream, cuda.Stream) else found.as_lent()  # an ExternalStream
 
 
-def sharers(ordinal: int) -> Sharers:
-    return Sharers.of_library(current_stream, ordinal)
+def external_streams(ordinal: int) -> ExternalStreams:
+    return ExternalStreams.of_library(current_stream, ordinal)
 
 
 def check_dtype(dtype: DType, operation: str) -> None:

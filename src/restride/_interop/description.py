@@ -9,11 +9,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from restride import _native
+from restride._core import _native
+from restride._core._native import TensorBase
 from restride._core.dtypes import DType, as_dtype
 from restride._core.layout import Shape
 from restride._core.views import MOST_AXES
-from restride._native import TensorBase
 from restride._runtime.storage import Storage
 
 _TYPESTR = r"[<>|=][biufcmMSUV][0-9]{1,9}(\[\w+\])?"

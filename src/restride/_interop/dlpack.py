@@ -8,11 +8,11 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from restride import _native
+from restride._core import _native
+from restride._core._native import TensorBase
 from restride._core.dtypes import DType
 from restride._interop.request import Request
-from restride._native import TensorBase
-from restride._runtime.foreign import LEGACY_STREAM, ForeignStream, Sharers
+from restride._runtime.foreign import LEGACY_STREAM, ExternalStreams, ForeignStream
 from restride._runtime.storage import CUDA, HOST, OPENCL
 
 _CUDA_MANAGED = 13
@@ -55,7 +55,9 @@ def read_exchanged(x: object, request: Request) -> TensorBase | None:
     if tensor is not None and tensor._storage.device_type == CUDA:
         storage = tensor._storage
         if _native.current_stream(table, storage.ordinal) is not None:
-            note_producer(tensor, Sharers.of_library(_stream_finder(table), storage.ordinal))
+            note_producer(
+                tensor, ExternalStreams.of_library(_stream_finder(table), storage.ordinal)
+            )
     return tensor
 
 
@@ -64,10 +66,10 @@ def _stream_finder(table: object) -> Callable[[int], ForeignStream]:
     return lambda ordinal: ForeignStream.of(_native.current_stream(table, ordinal) or 0).as_lent()
 
 
-def note_producer(tensor: TensorBase, sharers: Sharers) -> None:
+def note_producer(tensor: TensorBase, external_streams: ExternalStreams) -> None:
     """Names the streams of a tensor that was just read."""
-    if tensor._storage.sharers is None:  # or else it is an export of ours, come back
-        tensor._storage.sharers = sharers
+    if tensor._storage.external_streams is None:  # or else it is an export of ours, come back
+        tensor._storage.external_streams = external_streams
 
 
 def read(x: Any, request: Request, *, is_legacy_writable: bool = False) -> TensorBase:

@@ -7,19 +7,19 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from restride import _native
+from restride._core import _native
+from restride._core._native import TensorBase
 from restride._core.dtypes import DType
 from restride._core.layout import memory_order
 from restride._core.views import is_dense
 from restride._interop import dlpack
-from restride._interop.request import Found, Request
-from restride._native import TensorBase
-from restride._runtime.foreign import LEGACY_STREAM, ForeignStream, Sharers
+from restride._interop.request import ArrayOrTensor, Request
+from restride._runtime.foreign import LEGACY_STREAM, ExternalStreams, ForeignStream
 
 _ALIGNMENT = 64
 
 
-def read(x: Any, request: Request) -> Found:
+def read(x: Any, request: Request) -> ArrayOrTensor:
     jax, name = sys.modules["jax"], request.name
     if isinstance(x, jax.core.Tracer):
         raise TypeError(
@@ -42,7 +42,7 @@ def read(x: Any, request: Request) -> Found:
     tensor._storage.is_frozen = True
     if not tensor._storage.is_host:
         # JAX has made the legacy stream wait for the array, and will never write to it again.
-        dlpack.note_producer(tensor, Sharers((ForeignStream.of(LEGACY_STREAM),)))
+        dlpack.note_producer(tensor, ExternalStreams((ForeignStream.of(LEGACY_STREAM),)))
     if tensor.readonly:
         return tensor
     layout = tensor.dtype, tensor.shape, tensor.strides, tensor._offset

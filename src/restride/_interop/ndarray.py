@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from restride import _native
+from restride._core import _native
+from restride._core._native import TensorBase
 from restride._core.errors import CopyNeededError, NotAnArrayError
-from restride._interop.request import Found, Request
-from restride._native import TensorBase
+from restride._interop.request import ArrayOrTensor, Request
 
 
 def read(x: Any, request: Request) -> NDArray[Any]:
@@ -39,7 +39,7 @@ def read_values(x: Any, request: Request) -> NDArray[Any]:
         ) from error
 
 
-def as_tensor(found: Found, subject: object) -> "_native.Tensor":
+def as_tensor(found: ArrayOrTensor, subject: object) -> "_native.Tensor":
     if isinstance(found, TensorBase):
         return found  # type: ignore[return-value]  # the registered class is the only one made
     tensor = _native.from_ndarray(found)
@@ -58,7 +58,7 @@ def adopt(array: NDArray[Any], operation: str) -> "_native.Tensor":
     return tensor
 
 
-def as_ndarray(found: Found, subject: object, *, writes: bool) -> NDArray[Any]:
+def as_ndarray(found: ArrayOrTensor, subject: object, *, writes: bool) -> NDArray[Any]:
     """The memory itself, once it is safe to touch. Read-only unless the caller `writes`."""
     if not isinstance(found, TensorBase):
         return found

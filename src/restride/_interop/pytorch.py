@@ -4,13 +4,13 @@ import functools
 import sys
 from typing import Any, NoReturn
 
-from restride import _native
+from restride._core import _native
+from restride._core._native import TensorBase, from_torch
 from restride._core.dtypes import DType
 from restride._core.layout import Shape
 from restride._interop import dlpack
 from restride._interop.request import Request
-from restride._native import TensorBase, from_torch
-from restride._runtime.foreign import ForeignStream, Sharers
+from restride._runtime.foreign import ExternalStreams, ForeignStream
 
 # Most real addresses are higher, which saves a call into PyTorch.
 _LARGEST_OFFSET = 2**44
@@ -31,7 +31,7 @@ def read(x: Any, request: Request) -> TensorBase:
     if ours.address < _LARGEST_OFFSET and not ours.origin[1].nbytes() and tensor.nbytes:
         _refuse_freed(request)
     if not ours.is_host:
-        dlpack.note_producer(tensor, sharers(ours.ordinal))
+        dlpack.note_producer(tensor, external_streams(ours.ordinal))
     return tensor
 
 
@@ -81,8 +81,8 @@ def current_stream(ordinal: int) -> ForeignStream:
     return found.as_lent() if stream.stream_id == found.handle else found
 
 
-def sharers(ordinal: int) -> Sharers:
-    return Sharers.of_library(current_stream, ordinal)
+def external_streams(ordinal: int) -> ExternalStreams:
+    return ExternalStreams.of_library(current_stream, ordinal)
 
 
 def check_has_cuda(operation: str) -> None:

@@ -19,20 +19,20 @@ from restride._interop import (
     pytorch,
     sequence,
 )
-from restride._interop.request import Found, Request
+from restride._interop.request import ArrayOrTensor, Request
 
-Reader: TypeAlias = Callable[[Any, Request], Found]
+Reader: TypeAlias = Callable[[Any, Request], ArrayOrTensor]
 Kind: TypeAlias = Literal["numpy", "torch", "jax", "cupy", "tensor"]
 
 _ARRAY_METHODS = ("__array__", "__dlpack__")
 _ARRAY_ATTRIBUTES = ("__array_interface__", "__cuda_array_interface__", "__dlpack_c_exchange_api__")
 
 
-def _read_tensor(x: Found, request: Request) -> Found:
+def _read_tensor(x: ArrayOrTensor, request: Request) -> ArrayOrTensor:
     return x
 
 
-def _read_sequence(x: Any, request: Request) -> Found:
+def _read_sequence(x: Any, request: Request) -> ArrayOrTensor:
     return sequence.read(x, request, _read_item)
 
 
@@ -43,7 +43,7 @@ def _read_item(x: Any, request: Request) -> Any:
     return ndarray.as_ndarray(reader(x, request), request, writes=False)
 
 
-def _read_protocols(x: Any, request: Request) -> Found:
+def _read_protocols(x: Any, request: Request) -> ArrayOrTensor:
     """The first protocol that x has. A refusal to share is final, unless a copy will do."""
     if isinstance(x, type):  # it has its instances' protocols, unbound
         raise TypeError(f"{request} must be an array, not the class {x.__name__}; pass an instance")
@@ -66,7 +66,7 @@ def _read_protocols(x: Any, request: Request) -> Found:
     raise TypeError(f"{request} must be an array, not {type(x).__name__}; {cure}")
 
 
-def _read_shared(x: Any, request: Request) -> Found | None:
+def _read_shared(x: Any, request: Request) -> ArrayOrTensor | None:
     if (tensor := dlpack.read_exchanged(x, request)) is not None:
         return tensor
     if hasattr(x, "__dlpack__"):
@@ -132,7 +132,7 @@ class _Readers(dict[type, Reader]):
 READERS = _Readers()
 
 
-def read(x: object, request: Request) -> Found:
+def read(x: object, request: Request) -> ArrayOrTensor:
     return READERS[type(x)](x, request)
 
 

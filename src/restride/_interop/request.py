@@ -4,11 +4,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 from numpy.typing import NDArray
 
+from restride._core._native import TensorBase
 from restride._core.errors import CopyNeededError
-from restride._native import TensorBase
 
 # What a reader gives. A NumPy array may have dtypes that a tensor cannot, such as object.
-Found: TypeAlias = TensorBase | NDArray[Any]
+ArrayOrTensor: TypeAlias = TensorBase | NDArray[Any]
 
 
 class Request(NamedTuple):

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from restride import _backends, _native
-from restride._backends.contract import Backend, CommandError, Listing, UnavailableError
+from restride._backends.contract import Backend, DriverError, Listing, UnavailableError
 from restride._backends.cpu import HOST
-from restride._runtime.lane import Lane, forked_error, leak, reap_all
 from restride._runtime.limits import memory_limit
 from restride._runtime.pool import Pool
+from restride._runtime.queue import CommandQueue, forked_error, leak, reap_all
 
 
 class MemoryStats(NamedTuple):
@@ -69,8 +69,8 @@ class Context:
         self.ordinal = int(str(device).partition(":")[2])
         self.pool = Pool(backend, str(device), backend.capacity, is_pinned=False)
         self.pinned = Pool(backend, str(device), memory_limit(), is_pinned=True)
-        self.lane = Lane(backend, str(device))
-        self.foreign_lanes: dict[int, Lane] = {}  # by the driver's number for the stream
+        self.queue = CommandQueue(backend, str(device))
+        self.foreign_queues: dict[int, CommandQueue] = {}  # by the driver's number for the stream
 
 
 _INSTANCES: dict[str, Device] = {}
@@ -89,7 +89,7 @@ def device_named(name: str) -> Device:
 
 
 CPU = device_named("cpu")
-HOST_LANE = Lane(HOST, "cpu")
+HOST_QUEUE = CommandQueue(HOST, "cpu")
 
 
 def devices() -> list[Device]:
@@ -147,7 +147,7 @@ def context_of(device: Device) -> Context:
         with _opening:
             try:
                 device._context = device._context or Context(device, device._listing.open())
-            except CommandError as error:
+            except DriverError as error:
                 raise RuntimeError(
                     f"{device}: the driver cannot open it ({error}); check the driver, or choose "
                     "another device"

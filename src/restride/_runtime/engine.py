@@ -6,7 +6,7 @@ import warnings
 
 import numpy as np
 
-from restride import _native
+from restride._core import _native
 from restride._core.casting import Casting, drops_imaginary_part
 from restride._core.dtypes import ENGINE_DTYPES, SCALAR_OF_TYPE_NUMBER
 from restride._runtime.limits import cpu_limit, memory_limit

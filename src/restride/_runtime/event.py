@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from restride._runtime.lane import Lane
+    from restride._runtime.queue import CommandQueue
 
 # Waits poll. A driver's own wait is deaf to Ctrl-C, and aborts a daemon thread at exit.
 _SPIN_SECONDS = 50e-6
@@ -44,12 +44,12 @@ class Failure:
 class Event:
     """Marks the end of a copy, or a point in a stream. `copyto` and `Stream.record` make one."""
 
-    __slots__ = ("_causes", "_failure", "_fence", "_kept", "_lane", "_staged")
+    __slots__ = ("_causes", "_failure", "_fence", "_kept", "_queue", "_staged")
 
     def __init__(self) -> None:
-        self._lane: Lane | None = None  # None once it is known to be done
+        self._queue: CommandQueue | None = None  # None once it is known to be done
         self._failure: Failure | None = None
-        # `Lane.submit` sets the rest, and `Lane.reap` clears them.
+        # `CommandQueue.submit` sets the rest, and `CommandQueue.reap` clears them.
         self._fence: Any
         self._kept: object
         self._causes: tuple[Event, ...] | None  # whose failure is its own; None: all before it
@@ -58,12 +58,12 @@ class Event:
     @property
     def is_done(self) -> bool:
         """Whether the work is over, well or badly. It never blocks."""
-        lane = self._lane
-        return lane is None or lane.reap(self)
+        queue = self._queue
+        return queue is None or queue.reap(self)
 
     def wait(self) -> None:
         """Returns once the work is over, and raises RuntimeError if it failed."""
-        if self._lane is not None:
+        if self._queue is not None:
             self._finish()
         if self._failure is not None:
             raise self._failure.report("wait")

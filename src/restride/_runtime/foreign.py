@@ -4,14 +4,14 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
-from restride._backends.contract import CommandError, SharedBackend
+from restride._backends.contract import DriverError, SharedBackend
 from restride._runtime.device import Context, as_device, context_of, devices_of
-from restride._runtime.lane import Lane, refusal
+from restride._runtime.queue import CommandQueue, refusal
 
 LEGACY_STREAM, PER_THREAD_STREAM = 1, 2
 
 _MOST_STREAMS = 8  # that one storage remembers
-_MOST_LANES = 256  # that one device keeps; a second lane on one stream does no harm
+_MOST_QUEUES = 256  # that one device keeps; a second queue on one stream does no harm
 _LOWEST_ADDRESS = 1 << 16  # that a process can map
 
 
@@ -42,7 +42,7 @@ class ForeignStream(NamedTuple):
         return self._replace(is_lent=self.handle > PER_THREAD_STREAM)
 
 
-class Sharers(NamedTuple):
+class ExternalStreams(NamedTuple):
     """The streams on which others may use a piece of device memory."""
 
     streams: tuple[ForeignStream, ...] = ()
@@ -50,31 +50,33 @@ class Sharers(NamedTuple):
     is_unknown: bool = False  # or on any other
 
     @classmethod
-    def of_library(cls, current: Callable[[int], ForeignStream], ordinal: int) -> "Sharers":
+    def of_library(cls, current: Callable[[int], ForeignStream], ordinal: int) -> "ExternalStreams":
         """The library's stream now, and whichever is current at each later use."""
         return cls((current(ordinal),), (current,))
 
-    def joined(self, other: "Sharers") -> "Sharers":
+    def joined(self, other: "ExternalStreams") -> "ExternalStreams":
         streams = {(each.handle, each.thread): each for each in self.streams + other.streams}
         libraries = tuple(dict.fromkeys(self.libraries + other.libraries))
         if len(streams) > _MOST_STREAMS:
-            return Sharers((), libraries, True)
-        return Sharers(tuple(streams.values()), libraries, self.is_unknown or other.is_unknown)
+            return ExternalStreams((), libraries, True)
+        return ExternalStreams(
+            tuple(streams.values()), libraries, self.is_unknown or other.is_unknown
+        )
 
-    def now(self, ordinal: int) -> "Sharers":
+    def now(self, ordinal: int) -> "ExternalStreams":
         """As streams that this thread can name. A stale handle would crash the driver."""
         in_use = tuple(current(ordinal) for current in self.libraries)
-        found, live = self.joined(Sharers(in_use)), [each.handle for each in in_use]
+        found, live = self.joined(ExternalStreams(in_use)), [each.handle for each in in_use]
         here = [
             each
             for each in found.streams
             if each.thread in (None, _this_thread.token)
             and (not each.is_lent or each.handle in live)
         ]
-        return Sharers(tuple(here), (), found.is_unknown or len(here) < len(found.streams))
+        return ExternalStreams(tuple(here), (), found.is_unknown or len(here) < len(found.streams))
 
 
-UNKNOWN = Sharers(is_unknown=True)
+UNKNOWN = ExternalStreams(is_unknown=True)
 
 
 def read_stream(stream: Any, operation: str) -> ForeignStream | None:
@@ -107,7 +109,7 @@ def read_stream(stream: Any, operation: str) -> ForeignStream | None:
             )
 
 
-def backend_of(holder: Context | Lane) -> SharedBackend:
+def backend_of(holder: Context | CommandQueue) -> SharedBackend:
     return cast(SharedBackend, holder.backend)
 
 
@@ -117,9 +119,9 @@ def call_on(ordinal: int, function: Callable[..., Any], *arguments: Any) -> Any:
     return backend_of(context).run(function, *arguments)
 
 
-def lane_on(context: Context, stream: ForeignStream, operation: str) -> Lane | None:
-    """The lane that works on `stream`. None if that is not a stream of this device."""
-    backend, place = backend_of(context), context.lane.place
+def queue_on(context: Context, stream: ForeignStream, operation: str) -> CommandQueue | None:
+    """The queue that works on `stream`. None if that is not a stream of this device."""
+    backend, place = backend_of(context), context.queue.place
     if PER_THREAD_STREAM < stream.handle < _LOWEST_ADDRESS:  # the driver would read from it
         raise ValueError(
             f"{operation}: {stream.handle} is not the handle of a CUDA stream, which is 1, 2 or an "
@@ -132,7 +134,7 @@ def lane_on(context: Context, stream: ForeignStream, operation: str) -> Lane | N
                 "be replayed; make this call before or after the capture"
             )
         identity = backend.identify(stream.handle)
-    except CommandError as error:
+    except DriverError as error:
         if error.is_permanent:
             raise refusal(operation, place, error) from error
         raise ValueError(
@@ -141,14 +143,14 @@ def lane_on(context: Context, stream: ForeignStream, operation: str) -> Lane | N
         ) from error
     if identity is None:
         return None
-    if stream.handle == backend.handle_of(context.lane.queue):
-        return context.lane
-    if (lane := context.foreign_lanes.get(identity)) is None:
-        if len(context.foreign_lanes) >= _MOST_LANES:
-            context.foreign_lanes.clear()
-        lane = Lane(backend, place, backend.foreign_queue(stream.handle, stream.owner))
-        context.foreign_lanes[identity] = lane
-    return lane
+    if stream.handle == backend.handle_of(context.queue.native):
+        return context.queue
+    if (queue := context.foreign_queues.get(identity)) is None:
+        if len(context.foreign_queues) >= _MOST_QUEUES:
+            context.foreign_queues.clear()
+        queue = CommandQueue(backend, place, backend.foreign_queue(stream.handle, stream.owner))
+        context.foreign_queues[identity] = queue
+    return queue
 
 
 def locate(address: int, operation: str = "device") -> tuple[int, int]:
@@ -159,7 +161,7 @@ def locate(address: int, operation: str = "device") -> tuple[int, int]:
 
     try:
         pointer = driver.look_up(address)
-    except CommandError as error:
+    except DriverError as error:
         raise RuntimeError(
             f"{operation}: the CUDA driver cannot say where {address:#x} is ({error}); check "
             "`nvidia-smi`, and start worker processes with the 'spawn' method"

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from restride import _native
+from restride._core import _native
 
 
 @dataclass(frozen=True)

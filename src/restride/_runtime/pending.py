@@ -8,7 +8,7 @@ from restride._runtime.event import DONE, Event
 
 
 class Pending:
-    """The last write, and each lane's last read since. `Lane.submit` keeps it up to date."""
+    """The last write, and each queue's last read since. Queues keep it up to date."""
 
     __slots__ = ("reads", "write")
 

@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 
-from restride._backends.contract import Backend, CommandError, Fence, Memory
-from restride._runtime.lane import finish_all, reap_all, refusal
+from restride._backends.contract import Backend, DriverError, Fence, Memory
 from restride._runtime.pending import Pending
+from restride._runtime.queue import finish_all, reap_all, refusal
 
 _SMALLEST = 512
 _SMALL = 64 << 10  # up to here sizes are powers of two
@@ -69,7 +69,7 @@ class Pool:
         except IndexError:
             try:
                 memory = self._find(size, nbytes, operation)
-            except CommandError as error:
+            except DriverError as error:
                 raise refusal(operation, self._place, error) from error
         return Block(memory, size, idle)
 
@@ -144,7 +144,7 @@ class Pool:
             ]
             try:
                 fence = self._backend.record_consumers() if released else None
-            except CommandError:  # no fence now, so they stay out of use until the next try
+            except DriverError:  # no fence now, so they stay out of use until the next try
                 for size, memory in released:
                     self._released[size].append(memory)
             else:
@@ -157,7 +157,7 @@ class Pool:
             for fence, size, memory in fenced:
                 if waits and fence is not None:
                     self._backend.wait(fence)
-                with suppress(CommandError):  # the consumers' work has failed, and so is over
+                with suppress(DriverError):  # the consumers' work has failed, and so is over
                     if fence is not None and not self._backend.poll(fence):
                         self._fenced.append((fence, size, memory))
                         continue

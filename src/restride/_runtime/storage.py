@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from restride import _native
 from restride._backends.contract import Buffer
+from restride._core import _native
 from restride._runtime import foreign
 from restride._runtime.device import (
     CPU,
@@ -14,7 +14,7 @@ from restride._runtime.device import (
     first_open_gpu,
     usable_device,
 )
-from restride._runtime.foreign import UNKNOWN, Sharers
+from restride._runtime.foreign import UNKNOWN, ExternalStreams
 
 # DLPack's device types.
 HOST, CUDA, PINNED, OPENCL = 1, 2, 3, 4
@@ -40,10 +40,12 @@ class Storage(_native.StorageBase):
 
     is_foreign = True  # others can reach the memory, and will not say when they stop
     is_frozen = False  # nobody will ever write to it
-    sharers: Sharers | None = None  # who else may have device work on it, queued or to come
+    external_streams: ExternalStreams | None = (
+        None  # who else may have device work on it, queued or to come
+    )
     nbytes: int | None = None  # known for Restride's own memory
     # For device memory, once Restride can work on it. Its own has a Block as the `owner`.
-    home: Device | None = None
+    opened_device: Device | None = None
     buffer: Buffer = None
     # Between tensors that were allocated together: from where one ends to where the next starts.
     padding: Mapping[int, int] = {}
@@ -82,7 +84,7 @@ class Storage(_native.StorageBase):
 
     @property
     def device(self) -> Device:
-        return CPU if self.is_host else self.home or device_named(f"cuda:{self.ordinal}")
+        return CPU if self.is_host else self.opened_device or device_named(f"cuda:{self.ordinal}")
 
     @property
     def place(self) -> str:
@@ -102,26 +104,30 @@ class Storage(_native.StorageBase):
         self.settle(writes)
         return self.address
 
-    def share_with(self, sharers: Sharers) -> None:
+    def share_with(self, external_streams: ExternalStreams) -> None:
         """Notes that other libraries get to see this device memory."""
         if self.nbytes is not None:
             context_of(self.device).pool.mark_shared(self.owner)
-        elif self.sharers is None:
-            self.sharers = UNKNOWN  # its producer
-        self.sharers = sharers if self.sharers is None else self.sharers.joined(sharers)
+        elif self.external_streams is None:
+            self.external_streams = UNKNOWN  # its producer
+        self.external_streams = (
+            external_streams
+            if self.external_streams is None
+            else self.external_streams.joined(external_streams)
+        )
 
-    def find_home(self, operation: str) -> Device:
+    def open_device(self, operation: str) -> Device:
         """Opens the device of another library's memory, once it is known to be usable there."""
-        if self.home is None:
+        if self.opened_device is None:
             pointer = foreign.locate(self.address, operation) if self.address else None
             if pointer is not None and self.device_id == UNKNOWN_DEVICE:
                 self.device_id = pointer[0]
             device = usable_device(self.device, operation)
             if pointer is not None:
                 foreign.check_context(context_of(device), *pointer, operation)
-            self.sharers = self.sharers or UNKNOWN
-            self.buffer, self.home = self.address, device
-        return self.home
+            self.external_streams = self.external_streams or UNKNOWN
+            self.buffer, self.opened_device = self.address, device
+        return self.opened_device
 
 
 def new_storage(context: Context, nbytes: int, operation: str, is_pinned: bool) -> Storage:
@@ -132,6 +138,6 @@ def new_storage(context: Context, nbytes: int, operation: str, is_pinned: bool) 
         storage = Storage(block.memory.address, block, PINNED)
     else:
         storage = Storage(block.memory.address, block, context.backend.dlpack_type, context.ordinal)
-        storage.home, storage.buffer = context.device, block.memory.buffer
+        storage.opened_device, storage.buffer = context.device, block.memory.buffer
     storage.is_foreign, storage.nbytes = False, nbytes
     return storage

@@ -8,7 +8,7 @@ from restride._backends.cpu import HOST
 from restride._runtime import foreign
 from restride._runtime.device import CPU, Device, as_device, context_of, usable_device
 from restride._runtime.event import Event
-from restride._runtime.lane import Lane, finish_all, raise_failure
+from restride._runtime.queue import CommandQueue, finish_all, raise_failure
 
 
 class Stream:
@@ -17,16 +17,16 @@ class Stream:
     Restride orders copies that touch the same memory, whichever streams they are on.
     """
 
-    __slots__ = ("_device", "_lane")
+    __slots__ = ("_device", "_queue")
 
     def __init__(self, device: Device | str) -> None:
         self._device = usable_device(device, "Stream")
         backend = HOST if self._device is CPU else context_of(self._device).backend
-        self._lane = Lane(backend, str(self._device))
+        self._queue = CommandQueue(backend, str(self._device))
 
     def record(self) -> Event:
         """An event that is done when all the work queued so far is."""
-        return self._lane.record()
+        return self._queue.record()
 
     def wait(self, event: Event) -> None:
         """Makes later work here start after `event`, from any device. The host does not wait."""
@@ -35,12 +35,12 @@ class Stream:
                 f"Stream.wait: expected a restride.Event, not {type(event).__name__}; "
                 "pass what copyto or Stream.record returned"
             )
-        self._lane.join(event)
+        self._queue.join(event)
 
     def synchronize(self) -> None:
         """Waits for the work queued so far, and raises a failure that no wait has raised yet."""
-        self._lane.newest._finish()
-        raise_failure([self._lane], "synchronize")
+        self._queue.newest._finish()
+        raise_failure([self._queue], "synchronize")
 
     def __repr__(self) -> str:
         return f"<restride.Stream on {self._device}>"
@@ -74,19 +74,19 @@ def default_stream(devices: tuple[Device, ...]) -> Stream | None:
     return stream if stream is not None and stream._device in devices else None
 
 
-def lane_of(stream: object, devices: tuple[Device, ...], operation: str) -> Lane:
-    """The lane of a `stream=` argument, which must belong to one of `devices`."""
+def queue_of(stream: object, devices: tuple[Device, ...], operation: str) -> CommandQueue:
+    """The queue of a `stream=` argument, which must belong to one of `devices`."""
     if not isinstance(stream, Stream):
-        return _foreign_lane(stream, devices, operation)
+        return _foreign_queue(stream, devices, operation)
     if stream._device not in devices:
         raise ValueError(
             f"{operation}: the copy runs on {' and '.join(map(str, devices))} but the stream is on "
             f"{stream._device}; pass a Stream('{devices[0]}'), or leave it out"
         )
-    return stream._lane
+    return stream._queue
 
 
-def _foreign_lane(stream: object, devices: tuple[Device, ...], operation: str) -> Lane:
+def _foreign_queue(stream: object, devices: tuple[Device, ...], operation: str) -> CommandQueue:
     found = foreign.read_stream(stream, operation)
     if found is None:
         raise TypeError(
@@ -96,8 +96,8 @@ def _foreign_lane(stream: object, devices: tuple[Device, ...], operation: str) -
     for device in devices:
         kind, _, ordinal = str(device).partition(":")
         is_candidate = kind == "cuda" and found.ordinal in (None, int(ordinal))
-        if is_candidate and (lane := foreign.lane_on(context_of(device), found, operation)):
-            return lane
+        if is_candidate and (queue := foreign.queue_on(context_of(device), found, operation)):
+            return queue
     place = "another CUDA device" if found.ordinal is None else f"cuda:{found.ordinal}"
     raise ValueError(
         f"{operation}: the copy runs on {' and '.join(map(str, devices))} but the stream is on "

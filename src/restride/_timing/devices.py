@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from restride._runtime.lane import Lane, busy_lanes, raise_failure
+from restride._runtime.queue import CommandQueue, busy_queues, raise_failure
 from restride._timing.accelerators import torch_devices
 from restride._timing.cuda_driver import Driver, Gpu
 
@@ -27,8 +27,8 @@ class Devices:
         if self._sync is not None:  # first: it may hand more work to a device
             self._sync()
             waited.append("sync()")
-        if lanes := busy_lanes():
-            waited += _finish(lanes)
+        if queues := busy_queues():
+            waited += _finish(queues)
         for name, wait in self.waits.items():
             wait()
             waited.append(name)
@@ -38,12 +38,12 @@ class Devices:
         self._driver.close()
 
 
-def _finish(lanes: list[Lane]) -> list[str]:
-    for lane in lanes:
-        newest = lane.newest
+def _finish(queues: list[CommandQueue]) -> list[str]:
+    for queue in queues:
+        newest = queue.newest
         # An event's own wait polls, and may notice the end 3% late.
-        if (fence := lane.last_fence) is not None:
-            lane.backend.wait(fence)
+        if (fence := queue.last_fence) is not None:
+            queue.backend.wait(fence)
         newest._finish()
-    raise_failure(lanes, "timing")
-    return [f"Restride's streams on {lane.place}" for lane in lanes]
+    raise_failure(queues, "timing")
+    return [f"Restride's streams on {queue.place}" for queue in queues]

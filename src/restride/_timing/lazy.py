@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 Wait: TypeAlias = Callable[[list[Any]], object]
-Found: TypeAlias = dict[tuple[str, Wait], list[Any]]  # by what to call them and how to wait
+LazyArrays: TypeAlias = dict[tuple[str, Wait], list[Any]]  # by what to call them and how to wait
 _Sorter: TypeAlias = Callable[[Any, Collection[str]], tuple[str, Wait] | None]
 
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, bytearray, range})
@@ -32,9 +32,9 @@ _DLPACK_HOST = (1, 3, 11)  # plain, and pinned by CUDA or ROCm
 _DLPACK_CUDA = (2, 13)  # plain and managed
 
 
-def find_lazy(value: object, synchronized: Collection[str]) -> Found:
+def find_lazy(value: object, synchronized: Collection[str]) -> LazyArrays:
     """What needs a wait of its own, given the devices that are `synchronized` as a whole."""
-    found: Found = {}
+    found: LazyArrays = {}
     seen: dict[int, object] = {}
     pending = [value]
     while pending:
@@ -140,7 +140,7 @@ def _finish_arrays(arrays: list[Any]) -> None:
 _EVENTS = ("pyopencl events", _wait_events)
 
 
-def profiled_seconds(found: Found) -> float | None:
+def profiled_seconds(found: LazyArrays) -> float | None:
     """How long the returned pyopencl events kept their busiest device busy, if they all know."""
     if _EVENTS not in found:
         return None

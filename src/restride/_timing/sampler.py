@@ -6,11 +6,11 @@ from collections.abc import Callable
 from itertools import repeat
 from time import perf_counter as clock
 
-from restride._runtime.lane import busy_lanes
+from restride._runtime.queue import busy_queues
 from restride._timing.caches import Evictor
 from restride._timing.devices import Devices
 from restride._timing.lazy import (
-    Found,
+    ArrayOrTensor,
     block_jax,
     find_lazy,
     profiled_seconds,
@@ -68,9 +68,9 @@ class Sampler:
                 fn()
         results.append(fn())
         returned = clock()
-        if (lanes := busy_lanes()) or self._devices.gpus:
-            self._stopwatch.stop(lanes)
-            self.stamp_seconds = clock() - returned if lanes else 0.0
+        if (queues := busy_queues()) or self._devices.gpus:
+            self._stopwatch.stop(queues)
+            self.stamp_seconds = clock() - returned if queues else 0.0
         was_lazy = self._is_lazy
         end, found = self._finish(results, calls, returned)
         spans = (self._stopwatch.read(), profiled_seconds(found))
@@ -103,7 +103,7 @@ class Sampler:
             self._evictor.evict()
             self._devices.wait()
 
-    def _finish(self, results: list[object], calls: int, end: float) -> tuple[float, Found]:
+    def _finish(self, results: list[object], calls: int, end: float) -> tuple[float, ArrayOrTensor]:
         """When the work ended. Looking for more of it counts only if there is more."""
         devices, waited = self._devices, []
         if not self._is_lazy and (waited := devices.wait()):
@@ -135,7 +135,7 @@ class Sampler:
         self.waited_for.update(waited)
         return end, found
 
-    def _search(self, results: list[object]) -> Found:
+    def _search(self, results: list[object]) -> ArrayOrTensor:
         """A large result, such as parsed JSON, can take far longer to search than to make."""
         start = clock()
         if start < self._next_search:
@@ -158,7 +158,7 @@ class Sampler:
         self.returns_generator |= inspect.isgenerator(result) or inspect.isasyncgen(result)
 
 
-def _wait_for(found: Found) -> list[str]:
+def _wait_for(found: ArrayOrTensor) -> list[str]:
     for (_, wait), items in found.items():
         wait(items)
     return [name for name, _ in found]

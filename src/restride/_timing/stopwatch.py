@@ -7,7 +7,7 @@ from typing import Any, cast
 from restride._backends.contract import ClockedBackend, Fence, Queue
 from restride._interop import cupy, pytorch
 from restride._runtime.foreign import LEGACY_STREAM, backend_of
-from restride._runtime.lane import Lane
+from restride._runtime.queue import CommandQueue
 from restride._timing.cuda_driver import Gpu
 from restride._timing.devices import Devices
 
@@ -37,18 +37,18 @@ class Stopwatch:
         for gpu in self._gpus:
             gpu.restart()
 
-    def stop(self, lanes: list[Lane]) -> None:
+    def stop(self, queues: list[CommandQueue]) -> None:
         for gpu in self._gpus:
-            own = [lane for lane in lanes if lane.place == gpu.name and _is_on_device(lane)]
-            self._is_partial |= not all(backend_of(lane).is_flushed(lane.queue) for lane in own)
-            handles = {backend_of(lane).handle_of(lane.queue) for lane in own}
+            own = [queue for queue in queues if queue.place == gpu.name and _is_on_device(queue)]
+            self._is_partial |= not all(backend_of(queue).is_flushed(queue.native) for queue in own)
+            handles = {backend_of(queue).handle_of(queue.native) for queue in own}
             gpu.stamp({LEGACY_STREAM, *handles, *_current_streams(gpu.ordinal)})
-        for backend in {lane.backend for lane in lanes if hasattr(lane.backend, "stamp")}:
-            self._stamp(cast(ClockedBackend, backend), lanes)
+        for backend in {queue.backend for queue in queues if hasattr(queue.backend, "stamp")}:
+            self._stamp(cast(ClockedBackend, backend), queues)
 
-    def _stamp(self, backend: ClockedBackend, lanes: list[Lane]) -> None:
+    def _stamp(self, backend: ClockedBackend, queues: list[CommandQueue]) -> None:
         if backend in self._starts:
-            fences = (lane.last_fence for lane in lanes if lane.backend is backend)
+            fences = (queue.last_fence for queue in queues if queue.backend is backend)
             after = [fence for fence in fences if fence is not None]
             self._ends[backend] = backend.stamp(self._queues[backend], after)
         else:
@@ -79,8 +79,8 @@ class Stopwatch:
         return longest if is_covered else None
 
 
-def _is_on_device(lane: Lane) -> bool:
-    return hasattr(lane.backend, "handle_of")  # a helper has its device's name, and a host thread
+def _is_on_device(queue: CommandQueue) -> bool:
+    return hasattr(queue.backend, "handle_of")  # a helper has its device's name, and a host thread
 
 
 def _current_streams(ordinal: int) -> Iterator[int]:

@@ -4,11 +4,11 @@ import functools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-from restride import _native
+from restride._core import _native
+from restride._core._native import TensorBase
 from restride._core.layout import Shape, memory_order
 from restride._core.views import is_dense
-from restride._interop.request import Found
-from restride._native import TensorBase
+from restride._interop.request import ArrayOrTensor
 
 # A space, a start and an end. The space is 0 for addresses; memory without any has its own.
 Span: TypeAlias = tuple[int, int, int]
@@ -22,7 +22,7 @@ class Tie(NamedTuple):
     steps: Shape
 
 
-def span_of(tensor: Found) -> Span:
+def span_of(tensor: ArrayOrTensor) -> Span:
     space, start = _first_element(tensor)
     back, forth = _reach(tensor.shape, tensor.strides)
     return space, start + back, start + forth + tensor.dtype.itemsize
@@ -35,14 +35,14 @@ def _reach(shape: Shape, strides: Shape) -> tuple[int, int]:
     return sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
 
 
-def _first_element(tensor: Found) -> tuple[int, int]:
+def _first_element(tensor: ArrayOrTensor) -> tuple[int, int]:
     if not isinstance(tensor, TensorBase):
         return 0, tensor.ctypes.data
     storage = tensor._storage
     return 0 if storage.address else id(storage), storage.address + tensor._offset
 
 
-def identity_of(tensor: Found) -> Hashable:
+def identity_of(tensor: ArrayOrTensor) -> Hashable:
     """Equal for two tensors that are the same elements in the same order."""
     if not tensor.nbytes:
         return id(tensor)

@@ -6,10 +6,10 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from restride import _native
+from restride._core import _native
+from restride._core._native import TensorBase
 from restride._core.dtypes import DType, is_engine_dtype, is_plain
 from restride._core.layout import Shape
-from restride._native import TensorBase
 from restride._runtime.device import CPU, Device
 from restride._runtime.event import Event
 from restride._transfer import direct

@@ -5,15 +5,15 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from restride import _native
+from restride._core import _native
+from restride._core._native import TensorBase
 from restride._core.casting import CastOptions
 from restride._core.dtypes import DType
 from restride._interop.ndarray import as_ndarray
-from restride._interop.request import Found
-from restride._native import TensorBase
+from restride._interop.request import ArrayOrTensor
 from restride._runtime.device import CPU, Device, context_of
 from restride._runtime.storage import PINNED, Storage
-from restride._runtime.stream import default_stream, lane_of
+from restride._runtime.stream import default_stream, queue_of
 from restride._transfer import bus
 from restride._transfer.copy import allocate, copy, device_of, tabulated
 from restride._transfer.factors import Factors
@@ -24,7 +24,9 @@ from restride._transfer.route import result_strides
 _LINE_BYTES = 64
 
 
-def collate(slots: "_native.Tensor", items: Sequence[Found], job: Job, stream: object) -> None:
+def collate(
+    slots: "_native.Tensor", items: Sequence[ArrayOrTensor], job: Job, stream: object
+) -> None:
     """Copies `items[i]` to `slots[i]`. They have one dtype, which the engine can cast."""
     operation, factors = job.operation, job.factors
     to, source = device_of(slots, operation), items[0].dtype
@@ -40,15 +42,15 @@ def collate(slots: "_native.Tensor", items: Sequence[Found], job: Job, stream: o
         _gather_and_send(slots, items, origins.pop(), job, stream)
     else:
         if factors is not None and origins == {to}:
-            lane = None if stream is None else lane_of(stream, (to,), operation)
-            factors = tabulated(factors, to, job, stream, lane)
+            queue = None if stream is None else queue_of(stream, (to,), operation)
+            factors = tabulated(factors, to, job, stream, queue)
         pairs = [
             Pair(slots[i], item, factors and factors.part((i,))) for i, item in enumerate(items)
         ]
         copy_all(pairs, job._replace(factors=None), stream)
 
 
-def _is_pending(item: Found) -> bool:
+def _is_pending(item: ArrayOrTensor) -> bool:
     return isinstance(item, TensorBase) and not item._storage.is_written
 
 
@@ -57,7 +59,7 @@ def _size(tensor: TensorBase, dtype: DType) -> int:
 
 
 def _fill(
-    slots: NDArray[Any], items: Sequence[Found], options: CastOptions, table: Factors | None
+    slots: NDArray[Any], items: Sequence[ArrayOrTensor], options: CastOptions, table: Factors | None
 ) -> None:
     if len(slots) > 1 and slots.strides[0] < _LINE_BYTES <= slots.nbytes // len(slots):
         # The slots are interleaved, so each array would be a pass over the whole result.
@@ -85,22 +87,22 @@ def _split(slots: TensorBase, source: DType, job: Job, on_tie: bool) -> tuple[DT
 
 
 def _upload(
-    slots: "_native.Tensor", items: Sequence[Found], to: Device, job: Job, stream: object
+    slots: "_native.Tensor", items: Sequence[ArrayOrTensor], to: Device, job: Job, stream: object
 ) -> None:
     """Some slots at a time into pinned staging, which is sent while the next are filled."""
     operation, context = job.operation, context_of(to)
     stream = stream or default_stream((to,))
-    lane = context.lane if stream is None else lane_of(stream, (to,), operation)
+    queue = context.queue if stream is None else queue_of(stream, (to,), operation)
     if job.factors is not None:
         is_narrowing = slots.dtype.itemsize < items[0].dtype.itemsize
-        table = tabulated(job.factors, CPU if is_narrowing else to, job, stream, lane)
+        table = tabulated(job.factors, CPU if is_narrowing else to, job, stream, queue)
         job = job._replace(factors=table)
     dtype, before, after = _split(slots, items[0].dtype, job, job.factors is None)
     count = bus.CHUNK_BYTES // _size(slots[0], dtype)
     for start in range(0, len(items), count):
         where = slice(start, start + count)
         part = slots[where]
-        block = bus.take_slot(context, lane, _size(part, dtype), operation)
+        block = bus.take_slot(context, queue, _size(part, dtype), operation)
         storage = Storage(block.memory.address, block, PINNED)
         storage.is_foreign = False
         strides = result_strides(part.shape, part.strides, dtype.itemsize, "K", operation)
@@ -108,20 +110,24 @@ def _upload(
         early, late = (each and each.part((where,)) for each in (before.factors, after.factors))
         _fill(_native.unguarded_ndarray(staged), items[where], before.options, early)
         copy(part, staged, after._replace(non_blocking=True, factors=late), stream)
-        lane.submit(lane.backend.record, (), None, None, None, block.size)
+        queue.submit(queue.backend.record, (), None, None, None, block.size)
     if not job.non_blocking:
         slots.wait()
 
 
 def _gather_and_send(
-    slots: "_native.Tensor", items: Sequence[Found], origin: Device, job: Job, stream: object
+    slots: "_native.Tensor",
+    items: Sequence[ArrayOrTensor],
+    origin: Device,
+    job: Job,
+    stream: object,
 ) -> None:
     """Stacks them on their own device, so that one array crosses the bus."""
     operation, to = job.operation, device_of(slots, job.operation)
-    lane = stream and lane_of(stream, (origin,) if to is CPU else (to, origin), operation)
+    queue = stream and queue_of(stream, (origin,) if to is CPU else (to, origin), operation)
     dtype, before, after = _split(slots, items[0].dtype, job, True)
     strides = result_strides(slots.shape, slots.strides, dtype.itemsize, "K", operation)
     gathered = allocate(slots.shape, strides, dtype, origin, operation, False)
-    is_there = getattr(lane, "place", None) == str(origin)
+    is_there = getattr(queue, "place", None) == str(origin)
     collate(gathered, items, before._replace(non_blocking=True), stream if is_there else None)
     copy(slots, gathered, after, stream, is_new=True)

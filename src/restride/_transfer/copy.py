@@ -7,21 +7,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from restride import _native
 from restride._backends.cpu import HOST
+from restride._core import _native
+from restride._core._native import TensorBase
 from restride._core.dtypes import DType, is_engine_dtype
 from restride._core.errors import warn_caller
 from restride._core.layout import Shape, memory_order
 from restride._core.scaling import Scaling
 from restride._interop.ndarray import adopt, as_ndarray, as_tensor
-from restride._interop.request import Found
-from restride._native import TensorBase
-from restride._runtime.device import CPU, HOST_LANE, Device, context_of
+from restride._interop.request import ArrayOrTensor
+from restride._runtime import external
+from restride._runtime.device import CPU, HOST_QUEUE, Device, context_of
 from restride._runtime.event import DONE, Event
-from restride._runtime.lane import Lane
+from restride._runtime.queue import CommandQueue
 from restride._runtime.storage import Storage, new_storage
-from restride._runtime.stream import Stream, default_stream, default_streams, lane_of
-from restride._transfer import bus, devices, sharing
+from restride._runtime.stream import Stream, default_stream, default_streams, queue_of
+from restride._transfer import bus, devices
 from restride._transfer.factors import Factors, casts_first
 from restride._transfer.host import check_destination, copy_into, dense_copy, warn_of_imaginary_part
 from restride._transfer.job import Job
@@ -51,23 +52,31 @@ def _order_of(shape: Shape, strides: Shape) -> Shape:
 
 
 def new_copy(
-    src: Found, device: Device | None, dtype: DType | None, order: Any, job: Job, stream: object
+    src: ArrayOrTensor,
+    device: Device | None,
+    dtype: DType | None,
+    order: Any,
+    job: Job,
+    stream: object,
 ) -> "_native.Tensor":
     """A new dense tensor with src's values. With no `device`, it is beside src."""
     operation = job.operation
-    origin, sharers = CPU, None
+    origin, external_streams = CPU, None
     if isinstance(src, TensorBase) and not (storage := src._storage).is_host:
         if device is not None and stream is None and is_nowhere(storage):
             src = np.empty(src.shape, src.dtype)
         else:
-            origin, sharers = storage.home or storage.find_home(operation), storage.sharers
+            origin, external_streams = (
+                storage.opened_device or storage.open_device(operation),
+                storage.external_streams,
+            )
     device = device or origin
     if origin is CPU and device is CPU and stream is None and not job.non_blocking:
         return adopt(_dense_on_host(src, dtype, order, job), operation)
     if stream is not None:
-        lane_of(stream, devices_at_work(device, origin), operation)  # before anything is opened
-    if sharers:
-        sharing.lanes_of(storage, operation)  # an allocation could spoil a graph capture
+        queue_of(stream, devices_at_work(device, origin), operation)  # before anything is opened
+    if external_streams:
+        external.queues_of(storage, operation)  # an allocation could spoil a graph capture
     if dtype is None:
         dtype = src.dtype
     elif dtype != src.dtype and not (is_engine_dtype(src.dtype) and is_engine_dtype(dtype)):
@@ -88,7 +97,9 @@ def new_copy(
     return result
 
 
-def copy(dst: Found, src: Found, job: Job, stream: object, *, is_new: bool = False) -> Event:
+def copy(
+    dst: ArrayOrTensor, src: ArrayOrTensor, job: Job, stream: object, *, is_new: bool = False
+) -> Event:
     """`copyto`, between arrays that have been read. A new `dst` has no bytes worth keeping."""
     operation = job.operation
     if default_streams and stream is None:
@@ -106,14 +117,14 @@ def copy(dst: Found, src: Found, job: Job, stream: object, *, is_new: bool = Fal
     if target is None or source is None:
         return _copy_with_numpy(dst, src, job, stream)
     written, read = target._storage, source._storage
-    to = written.home or (CPU if written.is_host else device_of(dst, operation))
-    origin = read.home or (CPU if read.is_host else device_of(src, operation))
-    lane = None if stream is None else lane_of(stream, devices_at_work(to, origin), operation)
+    to = written.opened_device or (CPU if written.is_host else device_of(dst, operation))
+    origin = read.opened_device or (CPU if read.is_host else device_of(src, operation))
+    queue = None if stream is None else queue_of(stream, devices_at_work(to, origin), operation)
     if to is CPU and origin is CPU and not job.non_blocking and pending is None:
-        return _copy_now(dst, src, job, lane)
+        return _copy_now(dst, src, job, queue)
     route = _checked_route(target, source, job)
     if to is CPU and origin is CPU:
-        return _copy_on_host(dst, src, target, source, route, job, lane)
+        return _copy_on_host(dst, src, target, source, route, job, queue)
     if route.needs_numpy and (target.dtype != source.dtype or (to is CPU and not is_new)):
         return _copy_with_numpy(dst, src, job, stream)
     if route.drops_imaginary_part:
@@ -121,16 +132,16 @@ def copy(dst: Found, src: Found, job: Job, stream: object, *, is_new: bool = Fal
     if not route.wire.nbytes:
         return DONE
 
-    if written.sharers or read.sharers:
-        at_work = [_lane_on(device, lane) for device in devices_at_work(to, origin)]
-        sharing.follow_others((written, read), at_work, operation)
+    if written.external_streams or read.external_streams:
+        at_work = [_queue_on(device, queue) for device in devices_at_work(to, origin)]
+        external.follow_others((written, read), at_work, operation)
     if job.factors is not None:
         side = origin if route.wire.is_cast else to
-        job = job._replace(factors=tabulated(job.factors, side, job, stream, lane))
+        job = job._replace(factors=tabulated(job.factors, side, job, stream, queue))
     if origin is CPU:
         context = to._context or context_of(to)
         was_private = not (read.is_foreign or read.exports or job.borrow)
-        event = devices.upload(target, source, route, job, context, lane or context.lane)
+        event = devices.upload(target, source, route, job, context, queue or context.queue)
         if was_private and read.is_reachable:
             read.settle(True)  # another thread exported it meanwhile
     elif to is CPU:
@@ -138,25 +149,25 @@ def copy(dst: Found, src: Found, job: Job, stream: object, *, is_new: bool = Fal
             warn_of_blocking(operation)
             job = job._replace(non_blocking=False)
         context = origin._context or context_of(origin)
-        event = devices.download(target, source, route, job, context, lane or context.lane)
+        event = devices.download(target, source, route, job, context, queue or context.queue)
         if not job.borrow and written.is_reachable:
             event.wait()  # another thread may have exported it meanwhile
     elif to is origin:
         context = to._context or context_of(to)
-        event = devices.within(target, source, route, job, context, lane or context.lane)
+        event = devices.within(target, source, route, job, context, queue or context.queue)
     else:
-        ends = [(context_of(device), _lane_on(device, lane)) for device in (to, origin)]
+        ends = [(context_of(device), _queue_on(device, queue)) for device in (to, origin)]
         event = devices.between(target, source, route, job, *ends)
-        if lane is ends[1][1]:
+        if queue is ends[1][1]:
             event = ends[1][1].join(event)
     if not job.non_blocking:
         event.wait()
         return event
-    if (written.sharers or read.sharers) and not job.borrow:
-        sharing.hold_others_back(written, operation)
-        sharing.hold_others_back(read, operation)
-    if lane is not None and lane.is_foreign:
-        sharing.flush(lane)
+    if (written.external_streams or read.external_streams) and not job.borrow:
+        external.hold_others_back(written, operation)
+        external.hold_others_back(read, operation)
+    if queue is not None and queue.is_foreign:
+        external.flush(queue)
     return event
 
 
@@ -169,7 +180,7 @@ def _checked_route(dst: TensorBase, src: TensorBase, job: Job) -> Route:
     return plan_route(*layouts, job._replace(factors=None), casts_first(dst, src, job.factors))
 
 
-def vetted(dst: Found, src: Found, job: Job) -> tuple[Found, Found]:
+def vetted(dst: ArrayOrTensor, src: ArrayOrTensor, job: Job) -> tuple[ArrayOrTensor, ArrayOrTensor]:
     """Raises whatever `copy` would, and writes nothing.
 
     The two come back as tensors where they can. A cast by NumPy may fail halfway, so it is done.
@@ -203,11 +214,15 @@ def vetted(dst: Found, src: Found, job: Job) -> tuple[Found, Found]:
 
 
 def tabulated(
-    factors: Factors, device: Device, job: Job, stream: object = None, lane: Lane | None = None
+    factors: Factors,
+    device: Device,
+    job: Job,
+    stream: object = None,
+    queue: CommandQueue | None = None,
 ) -> Factors:
     """The factors as a table on `device`. Once this returns, the originals may change.
 
-    `stream`, whose lane is `lane`, takes the copies that run on its device.
+    `stream`, whose queue is `queue`, takes the copies that run on its device.
     """
     operation, both = job.operation, (factors.scale, factors.shift)
     origins = [device_of(factor, operation) for factor in both]
@@ -217,7 +232,7 @@ def tabulated(
     def move(dst: TensorBase, src: TensorBase, to: Device, origin: Device) -> None:
         is_at_hand = to is origin is CPU and src._storage.is_written and dst._storage.is_ready
         step = Job(operation, non_blocking=not is_at_hand, borrow=job.borrow and origin is not CPU)
-        is_there = lane is not None and lane.place in map(str, devices_at_work(to, origin))
+        is_there = queue is not None and queue.place in map(str, devices_at_work(to, origin))
         copy(dst, src, step, stream if is_there and not is_at_hand else None, is_new=True)
 
     def parts(table: TensorBase) -> list[TensorBase]:
@@ -262,9 +277,9 @@ def host_scaling(job: Job) -> Scaling | None:
     return table.arrays()
 
 
-def _lane_on(device: Device, chosen: Lane | None) -> Lane:
+def _queue_on(device: Device, chosen: CommandQueue | None) -> CommandQueue:
     context = context_of(device)
-    return chosen if chosen and chosen.backend is context.backend else context.lane
+    return chosen if chosen and chosen.backend is context.backend else context.queue
 
 
 def _replaces_all(target: TensorBase | None, source: TensorBase | None, job: Job) -> bool:
@@ -275,15 +290,17 @@ def _replaces_all(target: TensorBase | None, source: TensorBase | None, job: Job
     return target._storage.nbytes in (None, target.nbytes)
 
 
-def _upload_if_plain(dst: Found, src: Found, job: Job, stream: object) -> Event | None:
+def _upload_if_plain(
+    dst: ArrayOrTensor, src: ArrayOrTensor, job: Job, stream: object
+) -> Event | None:
     """The commonest small call, in few steps: one chunk of foreign memory, packed and sent."""
     if not isinstance(dst, TensorBase) or job.borrow or job.factors is not None:
         return None
     storage = dst._storage
-    device, pending = storage.home, storage.pending
+    device, pending = storage.opened_device, storage.pending
     if device is None or dst.readonly or (pending is not None and pending.has_failed):
         return None
-    if storage.sharers or not (stream is None or type(stream) is Stream):
+    if storage.external_streams or not (stream is None or type(stream) is Stream):
         return None
     if isinstance(src, TensorBase):
         if not (src._storage.is_foreign and src._storage.is_host):
@@ -294,41 +311,43 @@ def _upload_if_plain(dst: Found, src: Found, job: Job, stream: object) -> Event 
     if not (route.needs_only_packing and 0 < wire.nbytes <= bus.CHUNK_BYTES):
         return None
     context = device._context or context_of(device)
-    lane = context.lane if stream is None else lane_of(stream, (device,), job.operation)
+    queue = context.queue if stream is None else queue_of(stream, (device,), job.operation)
     port = (storage, storage.buffer, dst._offset)
-    event = devices.upload_at_once(context, lane, port, src, wire, job, job.options)
-    if storage.sharers:  # another thread exported it meanwhile
-        sharing.hold_others_back(storage, job.operation)
+    event = devices.upload_at_once(context, queue, port, src, wire, job, job.options)
+    if storage.external_streams:  # another thread exported it meanwhile
+        external.hold_others_back(storage, job.operation)
     return event
 
 
 def _copy_on_host(
-    dst: Found,
-    src: Found,
+    dst: ArrayOrTensor,
+    src: ArrayOrTensor,
     target: TensorBase,
     source: TensorBase,
     route: Route,
     job: Job,
-    lane: Lane | None,
+    queue: CommandQueue | None,
 ) -> Event:
     written, read = target._storage, source._storage
     is_exposed = not job.borrow and (written.is_reachable or read.is_reachable)
     # NumPy's casts raise, and complex ones warn, and the caller should be there to hear it.
     if is_exposed or not job.non_blocking or route.needs_numpy or route.drops_imaginary_part:
-        return _copy_now(dst, src, job, lane)
+        return _copy_now(dst, src, job, queue)
     arrays = _native.unguarded_ndarray(target), _native.unguarded_ndarray(source)
     table = job.factors and tabulated(job.factors, CPU, job)
     call = (_copy_arrays, *arrays, job._replace(factors=None), table and table.arrays())
     after = table.written if table else DONE
-    event = (lane or HOST_LANE).submit(HOST.call, call, written, read, after=after)
+    event = (queue or HOST_QUEUE).submit(HOST.call, call, written, read, after=after)
     if not job.borrow and (written.is_reachable or read.is_reachable):
         event.wait()  # another thread exported one meanwhile
     return event
 
 
-def _copy_now(dst: Found, src: Found, job: Job, lane: Lane | None) -> Event:
-    if lane is not None:
-        lane.newest._finish()
+def _copy_now(
+    dst: ArrayOrTensor, src: ArrayOrTensor, job: Job, queue: CommandQueue | None
+) -> Event:
+    if queue is not None:
+        queue.newest._finish()
     scaling = None if job.factors is None else host_scaling(job)
     target = as_ndarray(dst, f"{job.operation}: dst", writes=True)
     _copy_arrays(target, as_ndarray(src, f"{job.operation}: src", writes=False), job, scaling)
@@ -341,22 +360,22 @@ def _copy_arrays(dst: NDArray[Any], src: NDArray[Any], job: Job, scaling: Scalin
         copy_into(dst, src, job.casting, job.options, job.operation, scaling)
 
 
-def _copy_with_numpy(dst: Found, src: Found, job: Job, stream: object) -> Event:
+def _copy_with_numpy(dst: ArrayOrTensor, src: ArrayOrTensor, job: Job, stream: object) -> Event:
     """For dtypes that only NumPy can handle. It works on the host, and the bus carries bytes."""
     operation = job.operation
     to, origin = device_of(dst, operation), device_of(src, operation)
-    lane = None if stream is None else lane_of(stream, devices_at_work(to, origin), operation)
+    queue = None if stream is None else queue_of(stream, devices_at_work(to, origin), operation)
     if origin is not CPU:
         _check_has_host_side(to, src.dtype, dst.dtype, operation)
         src = new_copy(src, CPU, None, "K", Job(operation), stream)
     if to is CPU:
-        return _copy_now(dst, src, job, lane)
+        return _copy_now(dst, src, job, queue)
     cast = np.zeros(src.shape, dst.dtype)
     _copy_now(cast, src, job, None)
     return copy(dst, adopt(cast, operation), Job(operation, non_blocking=job.non_blocking), stream)
 
 
-def _dense_on_host(src: Found, dtype: DType | None, order: Any, job: Job) -> NDArray[Any]:
+def _dense_on_host(src: ArrayOrTensor, dtype: DType | None, order: Any, job: Job) -> NDArray[Any]:
     array = as_ndarray(src, f"{job.operation}: the tensor", writes=False)
     return dense_copy(array, dtype, order, job.options, job.operation, host_scaling(job))
 
@@ -369,10 +388,10 @@ def _check_has_host_side(to: Device, source: DType, target: DType, operation: st
         )
 
 
-def device_of(found: Found, operation: str) -> Device:
+def device_of(found: ArrayOrTensor, operation: str) -> Device:
     if not isinstance(found, TensorBase) or found._storage.is_host:
         return CPU
-    return found._storage.home or found._storage.find_home(operation)
+    return found._storage.opened_device or found._storage.open_device(operation)
 
 
 def is_nowhere(storage: Storage) -> bool:

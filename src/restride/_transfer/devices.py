@@ -10,15 +10,15 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from restride import _native
-from restride._backends.contract import Buffer, CommandError, Placement, Program
+from restride._backends.contract import Buffer, DriverError, Placement, Program
+from restride._core import _native
+from restride._core._native import TensorBase
 from restride._core.casting import CastOptions
 from restride._core.dtypes import DType
 from restride._core.layout import Shape
-from restride._native import TensorBase
 from restride._runtime.device import Context
 from restride._runtime.event import Event
-from restride._runtime.lane import Lane, Tracked, refusal
+from restride._runtime.queue import CommandQueue, Tracked, refusal
 from restride._transfer import bus
 from restride._transfer.aliases import span_of
 from restride._transfer.bus import HostSide, Port
@@ -32,7 +32,7 @@ _NOT_WORTH_A_THREAD = 256 << 10  # bytes that the caller packs faster than it co
 
 
 def upload(
-    dst: TensorBase, src: TensorBase, route: Route, job: Job, context: Context, lane: Lane
+    dst: TensorBase, src: TensorBase, route: Route, job: Job, context: Context, queue: CommandQueue
 ) -> Event:
     storage, wire, backend = src._storage, route.wire, context.backend
     is_reachable = storage.is_reachable
@@ -40,7 +40,7 @@ def upload(
     waits = is_reachable and not job.non_blocking
     if may_change and backend.is_cpu and wire.nbytes > bus.CHUNK_BYTES and not waits:
         # An idle CPU device takes it in the time that the host would need to pack it.
-        waits = lane.newest.is_done and dst._storage.is_ready and storage.is_ready
+        waits = queue.newest.is_done and dst._storage.is_ready and storage.is_ready
     is_direct = waits or not may_change
     is_pinned = storage.is_pinned or (
         is_direct and route.wire_as_src is not None and _is_pinned_by_others(src, wire, context)
@@ -49,12 +49,12 @@ def upload(
         wire = route.wire_as_src  # the device permutes, and the host does nothing
     is_direct = is_direct and wire.is_src and (backend.is_cpu or is_pinned)
     before, after = split_cast(wire, job)
-    port = _port(dst, context, lane) if wire.is_dst else _scratch(wire, context, lane, job)
+    port = _port(dst, context, queue) if wire.is_dst else _scratch(wire, context, queue, job)
 
     if is_direct:
         arguments = (port.buffer, port.offset, _bytes_of(src, wire))
-        submit = _submit_and_outlast if waits else Lane.submit
-        event = submit(lane, backend.upload, arguments, port.memory, storage)
+        submit = _submit_and_outlast if waits else CommandQueue.submit
+        event = submit(queue, backend.upload, arguments, port.memory, storage)
     elif (
         job.non_blocking
         and not may_change
@@ -67,7 +67,7 @@ def upload(
     else:
         array = _native.to_ndarray(src if route.is_src_compact else _compact(src, route), False)
         if wire.nbytes <= bus.CHUNK_BYTES and before.table is None:
-            event = upload_at_once(context, lane, port[2:], array, wire, job, before.options)
+            event = upload_at_once(context, queue, port[2:], array, wire, job, before.options)
         else:
             event = bus.upload(port, HostSide(array, before, None), wire, job.operation)
     return event if wire.is_dst else _scatter(dst, port, wire, after)
@@ -75,7 +75,7 @@ def upload(
 
 def upload_at_once(
     context: Context,
-    lane: Lane,
+    queue: CommandQueue,
     port: tuple[Tracked, Buffer, int],
     array: NDArray[Any],
     wire: Wire,
@@ -84,28 +84,30 @@ def upload_at_once(
 ) -> Event:
     """One chunk, packed by the caller."""
     memory, buffer, offset = port
-    slot = bus.take_slot(context, lane, wire.nbytes, job.operation)
+    slot = bus.take_slot(context, queue, wire.nbytes, job.operation)
     staging: Any = slot.memory.array
     _native.copy(np.ndarray(wire.shape, wire.dtype, staging, 0, wire.strides), array, *options)
     arguments = (buffer, offset, staging[: wire.nbytes])
-    return lane.submit(context.backend.upload, arguments, memory, None, slot, slot.size)
+    return queue.submit(context.backend.upload, arguments, memory, None, slot, slot.size)
 
 
 def download(
-    dst: TensorBase, src: TensorBase, route: Route, job: Job, context: Context, lane: Lane
+    dst: TensorBase, src: TensorBase, route: Route, job: Job, context: Context, queue: CommandQueue
 ) -> Event:
     """The caller has made the job blocking if others can reach `dst` and it is not borrowed."""
     storage, wire, backend = dst._storage, route.wire, context.backend
     before, after = split_cast(wire, job)
-    port = _gather(src, route, before, context, lane, job)
+    port = _gather(src, route, before, context, queue, job)
     if wire.is_dst and (
         backend.is_cpu or storage.is_pinned or _is_pinned_by_others(dst, wire, context)
     ):
         arguments = (_bytes_of(dst, wire), port.buffer, port.offset)
         submit = (
-            _submit_and_outlast if storage.is_reachable and not job.non_blocking else Lane.submit
+            _submit_and_outlast
+            if storage.is_reachable and not job.non_blocking
+            else CommandQueue.submit
         )
-        return submit(lane, backend.download, arguments, storage, port.memory)
+        return submit(queue, backend.download, arguments, storage, port.memory)
     if job.non_blocking:
         side = HostSide(_native.unguarded_ndarray(dst), after, storage)
     else:
@@ -114,20 +116,22 @@ def download(
 
 
 def within(
-    dst: TensorBase, src: TensorBase, route: Route, job: Job, context: Context, lane: Lane
+    dst: TensorBase, src: TensorBase, route: Route, job: Job, context: Context, queue: CommandQueue
 ) -> Event:
     wire, target, source = route.wire, dst._storage, src._storage
     # Two storages can be over the same memory only if it has been outside Restride.
-    if (target is source or (target.sharers and source.sharers)) and _may_overlap(dst, src):
+    if (target is source or (target.external_streams and source.external_streams)) and _may_overlap(
+        dst, src
+    ):
         before, after = split_cast(wire, job)
-        port = _scratch(wire, context, lane, job)
+        port = _scratch(wire, context, queue, job)
         _gather_into(port, src, route, before)
         return _scatter(dst, port, wire, after)
     to, origin = target.buffer, source.buffer
     if wire.is_src and wire.is_dst:
         arguments = (to, dst._offset, origin, src._offset, wire.nbytes)
-        return lane.submit(context.backend.copy, arguments, target, source)
-    ports = _port(dst, context, lane), _port(src, context, lane)
+        return queue.submit(context.backend.copy, arguments, target, source)
+    ports = _port(dst, context, queue), _port(src, context, queue)
     layouts = (dst.dtype, dst.strides), (src.dtype, route.src_strides)
     return _launch(route.shape, *ports, *layouts, Cast(job.options, job.factors))
 
@@ -137,8 +141,8 @@ def between(
     src: TensorBase,
     route: Route,
     job: Job,
-    target: tuple[Context, Lane],
-    source: tuple[Context, Lane],
+    target: tuple[Context, CommandQueue],
+    source: tuple[Context, CommandQueue],
 ) -> Event:
     wire = route.wire
     before, after = split_cast(wire, job)
@@ -148,52 +152,56 @@ def between(
 
 
 def _submit_and_outlast(
-    lane: Lane, command: Callable[..., Any], arguments: tuple[Any, ...], dst: Tracked, src: Tracked
+    queue: CommandQueue,
+    command: Callable[..., Any],
+    arguments: tuple[Any, ...],
+    dst: Tracked,
+    src: Tracked,
 ) -> Event:
     """For a command on the caller's own memory, which must not go on after Ctrl-C.
 
     The wait for its turn can be interrupted. The command itself, like a memcpy, cannot.
     """
-    lane.newest._finish()
+    queue.newest._finish()
     for memory, writes in ((dst, True), (src, False)):
         if memory.pending is not None:
             memory.pending.wait(writes)
-    event = lane.submit(command, arguments, dst, src)
+    event = queue.submit(command, arguments, dst, src)
     if (fence := event._fence) is not None:
-        lane.backend.wait(fence)
+        queue.backend.wait(fence)
     return event
 
 
-def _port(tensor: TensorBase, context: Context, lane: Lane) -> Port:
+def _port(tensor: TensorBase, context: Context, queue: CommandQueue) -> Port:
     storage = tensor._storage
-    return Port(context, lane, storage, storage.buffer, tensor._offset)
+    return Port(context, queue, storage, storage.buffer, tensor._offset)
 
 
-def _scratch(wire: Wire, context: Context, lane: Lane, job: Job) -> Port:
+def _scratch(wire: Wire, context: Context, queue: CommandQueue, job: Job) -> Port:
     block = context.pool.take(wire.nbytes, job.operation)
-    return Port(context, lane, block, block.memory.buffer, 0)
+    return Port(context, queue, block, block.memory.buffer, 0)
 
 
 def _gather(
-    src: TensorBase, route: Route, cast: Cast, context: Context, lane: Lane, job: Job
+    src: TensorBase, route: Route, cast: Cast, context: Context, queue: CommandQueue, job: Job
 ) -> Port:
     """The wire array on the source's device."""
     if route.wire.is_src:
-        return _port(src, context, lane)
-    port = _scratch(route.wire, context, lane, job)
+        return _port(src, context, queue)
+    port = _scratch(route.wire, context, queue, job)
     _gather_into(port, src, route, cast)
     return port
 
 
 def _gather_into(port: Port, src: TensorBase, route: Route, cast: Cast) -> None:
-    wire, origin = route.wire, _port(src, port.context, port.lane)
+    wire, origin = route.wire, _port(src, port.context, port.queue)
     layouts = (wire.dtype, wire.strides), (src.dtype, route.src_strides)
     _launch(wire.shape, port, origin, *layouts, cast)
 
 
 def _scatter(dst: TensorBase, port: Port, wire: Wire, cast: Cast) -> Event:
     layouts = (dst.dtype, dst.strides), (wire.dtype, wire.strides)
-    return _launch(dst.shape, _port(dst, port.context, port.lane), port, *layouts, cast)
+    return _launch(dst.shape, _port(dst, port.context, port.queue), port, *layouts, cast)
 
 
 def _launch(
@@ -204,16 +212,16 @@ def _launch(
     src_layout: tuple[DType, Shape],
     cast: Cast,
 ) -> Event:
-    """On dst's lane."""
+    """On dst's queue."""
     places = (*dst_layout, dst.offset), (*src_layout, src.offset)
     launch, (options, table) = dst.context.backend.launch, cast
     if table is None:
         program = _prepare(dst.context, shape, *places, options)
-        return dst.lane.submit(launch, (program, dst.buffer, src.buffer), dst.memory, src.memory)
+        return dst.queue.submit(launch, (program, dst.buffer, src.buffer), dst.memory, src.memory)
     factors = [(each.dtype, each.strides, each._offset) for each in (table.scale, table.shift)]
     program = _prepare(dst.context, shape, *places, options, *factors)
     arguments = (program, dst.buffer, src.buffer, table.scale._storage.buffer)
-    return dst.lane.submit(launch, arguments, dst.memory, src.memory, table, after=cast.ready)
+    return dst.queue.submit(launch, arguments, dst.memory, src.memory, table, after=cast.ready)
 
 
 @functools.lru_cache(1024)
@@ -228,7 +236,7 @@ def _prepare(
     dst, src = Placement(*to), Placement(*origin)
     try:
         return context.backend.prepare(shape, dst, src, options, *map(Placement._make, factors))
-    except CommandError as error:
+    except DriverError as error:
         if error.is_permanent:
             raise refusal("copy", str(context.device), error) from error
         raise RuntimeError(

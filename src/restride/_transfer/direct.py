@@ -13,13 +13,13 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from restride import _native
 from restride._backends.contract import CpuBackend, Region
+from restride._core import _native
+from restride._core._native import TensorBase
 from restride._core.casting import drops_imaginary_part
 from restride._core.dtypes import is_engine_dtype
 from restride._interop.ndarray import as_ndarray
-from restride._interop.request import Found
-from restride._native import TensorBase
+from restride._interop.request import ArrayOrTensor
 from restride._runtime.device import CPU, Device, context_of
 from restride._runtime.event import Event
 from restride._transfer.aliases import span_of
@@ -29,7 +29,7 @@ LEAST_MAPPED_BYTES = 4 << 20  # in all; for fewer, the waits to map and unmap co
 _ROUND_BYTES = 512 << 20  # Ctrl-C is heard between two rounds
 
 
-def is_possible(dst: Found, src: Found, to: Device, origin: Device) -> bool:
+def is_possible(dst: ArrayOrTensor, src: ArrayOrTensor, to: Device, origin: Device) -> bool:
     """For a checked copy without factors, whose two sides do not overlap."""
     if to is not CPU and origin is not CPU:
         return False
@@ -44,7 +44,7 @@ def is_possible(dst: Found, src: Found, to: Device, origin: Device) -> bool:
     return is_plain and dst.shape == src.shape and dst.nbytes > 0
 
 
-def copy_all(pairs: Sequence[tuple[Found, Found]], job: Job) -> list[Event]:
+def copy_all(pairs: Sequence[tuple[ArrayOrTensor, ArrayOrTensor]], job: Job) -> list[Event]:
     """No dst overlaps another array.
 
     The events hand memory back to its device, on the default stream. The caller waits for them.
@@ -59,11 +59,13 @@ def copy_all(pairs: Sequence[tuple[Found, Found]], job: Job) -> list[Event]:
     return events
 
 
-def _copy_round(pairs: Sequence[tuple[Found, Found]], job: Job, events: list[Event]) -> None:
+def _copy_round(
+    pairs: Sequence[tuple[ArrayOrTensor, ArrayOrTensor]], job: Job, events: list[Event]
+) -> None:
     arrays: dict[int, NDArray[Any]] = {}  # each dst at an even place, and its src at the next
     by_device: defaultdict[Device, dict[int, TensorBase]] = defaultdict(dict)
     for place, found in enumerate(chain.from_iterable(pairs)):
-        if isinstance(found, TensorBase) and (home := found._storage.home) is not None:
+        if isinstance(found, TensorBase) and (home := found._storage.opened_device) is not None:
             by_device[home][place] = found
         else:
             arrays[place] = as_ndarray(found, job.operation, writes=place % 2 == 0)
@@ -80,7 +82,7 @@ def _mapped(
 ) -> Iterator[dict[int, NDArray[Any]]]:
     """Their elements, once the work queued on them is over. Those at even places are written."""
     context = context_of(device)
-    lane, backend = context.lane, cast(CpuBackend, context.backend)
+    queue, backend = context.queue, cast(CpuBackend, context.backend)
     regions = []
     for place, tensor in tensors.items():
         storage, is_written = tensor._storage, place % 2 == 0
@@ -90,11 +92,11 @@ def _mapped(
         regions.append(Region(storage.buffer, start, end - start, is_written))
     mapped: list[NDArray[Any]] = []
     try:
-        lane.submit(backend.map, (regions, mapped), None, None, tensors).wait()
+        queue.submit(backend.map, (regions, mapped), None, None, tensors).wait()
         yield {
             place: np.ndarray(x.shape, x.dtype, raw, x._offset - region.offset, x.strides)
             for (place, x), region, raw in zip(tensors.items(), regions, mapped, strict=True)
         }
     finally:
         if mapped:
-            events.append(lane.submit(backend.unmap, (mapped,), None, None, tensors))
+            events.append(queue.submit(backend.unmap, (mapped,), None, None, tensors))

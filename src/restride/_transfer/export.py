@@ -5,19 +5,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from restride import _native
+from restride._core import _native
+from restride._core._native import TensorBase
 from restride._core.casting import CastOptions
 from restride._core.errors import CopyNeededError
 from restride._interop import cuda_array_interface, cupy, dlpack, jax, pytorch
 from restride._interop.ndarray import adopt as adopt
 from restride._interop.ndarray import check_on_host
-from restride._native import TensorBase
-from restride._runtime import foreign
+from restride._runtime import external, foreign
 from restride._runtime.device import CPU, context_of
-from restride._runtime.foreign import LEGACY_STREAM, UNKNOWN, ForeignStream, Sharers
-from restride._runtime.lane import Lane
+from restride._runtime.foreign import LEGACY_STREAM, UNKNOWN, ExternalStreams, ForeignStream
+from restride._runtime.queue import CommandQueue
 from restride._runtime.storage import OPENCL
-from restride._transfer import sharing
 from restride._transfer.copy import new_copy
 from restride._transfer.host import dense_copy
 from restride._transfer.job import Job
@@ -60,12 +59,12 @@ def to_cupy(tensor: TensorBase, copy: bool | None, operation: str) -> Any:
 
 def _to_library(library: Any, tensor: TensorBase, must_copy: bool, operation: str) -> Any:
     """For one with a current stream."""
-    sharers = library.sharers(tensor._storage.ordinal)
-    lane = _consumer_lane(tensor, sharers.streams[0], operation)
+    external_streams = library.external_streams(tensor._storage.ordinal)
+    queue = _consumer_queue(tensor, external_streams.streams[0], operation)
     if must_copy:
-        tensor = _copy_of(tensor, "K", operation, sharers.streams[0])
+        tensor = _copy_of(tensor, "K", operation, external_streams.streams[0])
     capsule = dlpack.capsule_of(tensor)
-    _share(tensor, lane, sharers, operation)
+    _share(tensor, queue, external_streams, operation)
     return library.from_capsule(capsule)
 
 
@@ -81,11 +80,11 @@ def to_jax(tensor: TensorBase, copy: bool | None, operation: str, beside: Any = 
 
     def export(stream: object) -> object:
         handle = dlpack.consumer_stream(stream, False)
-        lane = _consumer_lane(tensor, ForeignStream.of(handle), operation)
+        queue = _consumer_queue(tensor, ForeignStream.of(handle), operation)
         capsule = dlpack.capsule_of(tensor)
-        _share(tensor, lane, UNKNOWN, operation)
+        _share(tensor, queue, UNKNOWN, operation)
         if stream is None:  # then JAX waits for nothing
-            lane.record().wait()
+            queue.record().wait()
         return capsule
 
     return jax.wrap_on_gpu(tensor, export, operation)
@@ -112,12 +111,12 @@ def to_dlpack(
     # The consumer may be PyTorch, which ignores the read-only flag and assumes alignment.
     is_risky = tensor.readonly or not dlpack.is_aligned(tensor, tensor.dtype.itemsize)
     must_copy = _must_copy(copy, obstacle, operation, is_risky=is_risky)
-    lane = consumer = None
+    queue = consumer = None
     if handle != dlpack.NO_STREAM:
         consumer = ForeignStream.of(handle)
-        lane = _consumer_lane(tensor, consumer, operation)
+        queue = _consumer_queue(tensor, consumer, operation)
     elif not is_for_host:
-        tensor._storage.find_home(operation)
+        tensor._storage.open_device(operation)
     if must_move:
         dtype = dlpack.in_native_order(tensor.dtype)
         tensor = new_copy(tensor, CPU, dtype, "K", Job(operation), None)
@@ -128,7 +127,7 @@ def to_dlpack(
     capsule = dlpack.capsule_of(tensor, is_versioned=is_versioned, is_copy=must_copy)
     if not is_for_host:
         # The handle need not outlive this call, and the consumer may move on to other streams.
-        _share(tensor, lane, UNKNOWN, operation)
+        _share(tensor, queue, UNKNOWN, operation)
     return capsule
 
 
@@ -137,32 +136,37 @@ def to_cuda_array_interface(tensor: TensorBase) -> dict[str, Any]:
     cuda_array_interface.check_offer(tensor)
     if not tensor.nbytes:
         return cuda_array_interface.describe(tensor, None)
-    context = context_of(storage.find_home(operation))
-    legacy = _consumer_lane(tensor, ForeignStream.of(LEGACY_STREAM), operation)
+    context = context_of(storage.open_device(operation))
+    legacy = _consumer_queue(tensor, ForeignStream.of(LEGACY_STREAM), operation)
     storage.is_foreign = True  # there is no release
-    _share(tensor, context.lane, UNKNOWN, operation)
-    sharing.hand_over(storage, legacy)  # for consumers that never look at `stream`
-    handle = foreign.backend_of(context).handle_of(context.lane.queue)
+    _share(tensor, context.queue, UNKNOWN, operation)
+    external.hand_over(storage, legacy)  # for consumers that never look at `stream`
+    handle = foreign.backend_of(context).handle_of(context.queue.native)
     return cuda_array_interface.describe(tensor, handle)
 
 
-def _consumer_lane(tensor: TensorBase, stream: ForeignStream, operation: str) -> Lane:
-    if (lane := sharing.lane_for(tensor._storage, stream, operation)) is None:
+def _consumer_queue(tensor: TensorBase, stream: ForeignStream, operation: str) -> CommandQueue:
+    if (queue := external.queue_for(tensor._storage, stream, operation)) is None:
         raise ValueError(
             f"{operation}: the tensor is on {tensor._storage.place} but the stream "
             f"{stream.handle:#x} is on another device; pass a stream of the tensor's device"
         )
-    return lane
+    return queue
 
 
-def _share(tensor: TensorBase, lane: Lane | None, sharers: Sharers, operation: str) -> None:
+def _share(
+    tensor: TensorBase,
+    queue: CommandQueue | None,
+    external_streams: ExternalStreams,
+    operation: str,
+) -> None:
     """Makes device memory, which already counts as exported, safe on the consumer's stream."""
     storage = tensor._storage
-    if lane is not None:
-        sharing.follow_others((storage,), [lane], operation)
-    storage.share_with(sharers)
-    if lane is not None:
-        sharing.hand_over(storage, lane)
+    if queue is not None:
+        external.follow_others((storage,), [queue], operation)
+    storage.share_with(external_streams)
+    if queue is not None:
+        external.hand_over(storage, queue)
 
 
 def check_copy(copy: object, operation: str) -> None:

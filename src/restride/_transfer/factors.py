@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from restride import _native
+from restride._core import _native
+from restride._core._native import TensorBase
 from restride._core.dtypes import DType
 from restride._core.layout import Shape
 from restride._core.scaling import NEUTRAL, Scaling, as_array, factor_layout, working_dtype
 from restride._interop.ndarray import as_tensor
 from restride._interop.readers import read
 from restride._interop.request import Request
-from restride._native import TensorBase
 from restride._runtime.event import DONE, Event
 
 

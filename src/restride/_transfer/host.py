@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from restride import _native
+from restride._core import _native
 from restride._core.casting import CastOptions, check_cast, drops_imaginary_part
 from restride._core.dtypes import DType, is_engine_dtype, is_plain, may_be_infinite
 from restride._core.errors import warn_caller

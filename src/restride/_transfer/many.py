@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from restride import _native
+from restride._core import _native
+from restride._core._native import TensorBase
 from restride._core.dtypes import DType
-from restride._interop.request import Found
-from restride._native import TensorBase
+from restride._interop.request import ArrayOrTensor
 from restride._runtime.device import CPU, Device
 from restride._runtime.event import DONE, Event
-from restride._runtime.stream import default_stream, lane_of
+from restride._runtime.external import check_no_capture
+from restride._runtime.stream import default_stream, queue_of
 from restride._transfer import bundles, direct
 from restride._transfer.aliases import Span, identity_of, overlapping, span_of
 from restride._transfer.copy import (
@@ -22,12 +23,11 @@ from restride._transfer.copy import (
 from restride._transfer.factors import Factors
 from restride._transfer.job import Job
 from restride._transfer.route import result_strides
-from restride._transfer.sharing import check_no_capture
 
 
 class Pair(NamedTuple):
-    dst: Found
-    src: Found
+    dst: ArrayOrTensor
+    src: ArrayOrTensor
     factors: Factors | None = None
     is_in_turn: bool = False  # its dst overlaps another or its own src, so order matters
 
@@ -39,7 +39,7 @@ def streams_for(
     if stream is None or not ends:
         return lambda to, origin: None
     devices = dict.fromkeys(device for each in ends for device in devices_at_work(*each))
-    place = lane_of(stream, tuple(devices), operation).place
+    place = queue_of(stream, tuple(devices), operation).place
     return lambda to, origin: stream if place in map(str, devices_at_work(to, origin)) else None
 
 
@@ -106,16 +106,16 @@ def _may_be_queued(pair: Pair, to: Device, origin: Device) -> bool:
     return not (_is_exposed(pair.dst, to) or pair.is_in_turn or (to is CPU and origin is CPU))
 
 
-def _is_exposed(dst: Found, to: Device) -> bool:
+def _is_exposed(dst: ArrayOrTensor, to: Device) -> bool:
     return to is CPU and (not isinstance(dst, TensorBase) or dst._storage.is_reachable)
 
 
 def _direct_parts(
     pairs: Sequence[Pair], ends: Sequence[tuple[Device, Device]], bundled: set[int]
-) -> dict[int, tuple[Found, Found]]:
+) -> dict[int, tuple[ArrayOrTensor, ArrayOrTensor]]:
     """By index, the pairs of a blocking call that the host's engine had best copy itself."""
-    within: dict[int, tuple[Found, Found]] = {}
-    mapped: dict[int, tuple[Found, Found]] = {}
+    within: dict[int, tuple[ArrayOrTensor, ArrayOrTensor]] = {}
+    mapped: dict[int, tuple[ArrayOrTensor, ArrayOrTensor]] = {}
     for index, (dst, src, factors, is_in_turn) in enumerate(pairs):
         if index not in bundled and factors is None and not is_in_turn:
             to, origin = ends[index]
@@ -127,9 +127,9 @@ def _direct_parts(
 
 def _joined(events: list[Event]) -> Event:
     events = [event for event in events if not event.is_done or event._failure is not None]
-    lanes = [lane for event in events if (lane := event._lane) is not None]
-    if len(events) > 1 and lanes:
-        return lanes[-1].join(*events)
+    queues = [queue for event in events if (queue := event._queue) is not None]
+    if len(events) > 1 and queues:
+        return queues[-1].join(*events)
     return next((event for event in events if event._failure), events[0] if events else DONE)
 
 
@@ -163,7 +163,7 @@ def disentangled(pairs: Sequence[Pair], job: Job) -> list[Pair]:
     return pairs
 
 
-def snapshot(array: Found, job: Job) -> Found:
+def snapshot(array: ArrayOrTensor, job: Job) -> ArrayOrTensor:
     """A private copy beside `array`."""
     if not isinstance(array, TensorBase):
         return array.copy()

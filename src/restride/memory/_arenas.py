@@ -1,6 +1,6 @@
 """The arenas of one plan or planned step, and the counts of a run in one."""
 
-from restride import _native
+from restride._core import _native
 
 _MOST_IDLE = 16
 

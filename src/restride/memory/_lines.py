@@ -9,7 +9,7 @@ import sys
 from types import FrameType
 from typing import Any
 
-from restride import _native
+from restride._core import _native
 
 _LIBRARIES = ("contextlib", "numpy", "restride", "torch")
 

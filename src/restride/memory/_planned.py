@@ -8,7 +8,7 @@ import types
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from restride import _native
+from restride._core import _native
 from restride._core.errors import warn_caller
 from restride.memory._arenas import Arenas, Replay
 from restride.memory._buffers import MAX_BUFFERS

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from restride import _native
+from restride._core import _native
 from restride.memory._buffers import MAX_BUFFERS
 from restride.memory._requests import Requests
 from restride.memory._torch_hook import hook_torch

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Hashable
 
-from restride import _native
+from restride._core import _native
 from restride.memory._borrowers import find_borrowers
 from restride.memory._requests import Requests
 from restride.memory._solve import search

@@ -4,7 +4,7 @@ import contextlib
 import weakref
 from collections.abc import Iterator
 
-from restride import _native
+from restride._core import _native
 from restride.memory._arenas import Arenas, Replay
 from restride.memory._lines import Lines
 from restride.memory._plan import Plan

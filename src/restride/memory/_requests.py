@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from restride import _native
+from restride._core import _native
 from restride.memory._buffers import Buffers, Column
 from restride.memory._trace import Trace
 

@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 from types import ModuleType
 
-from restride import _native
+from restride._core import _native
 from restride._core.errors import warn_caller
 
 _SOURCE = Path(__file__).with_suffix(".cpp")

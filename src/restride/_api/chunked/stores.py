@@ -15,7 +15,7 @@ from restride._core.dtypes import DType
 from restride._core.layout import Shape, memory_order
 from restride._interop import ndarray
 from restride._interop.readers import read
-from restride._interop.request import Found, Request
+from restride._interop.request import ArrayOrTensor, Request
 
 # Zarr's default. A chunk in work exists as a piece of the block, whole, and encoded.
 _ZARR_CHUNKS_AT_ONCE = 10
@@ -78,7 +78,7 @@ class Buffer:
 class InMemory(Store):
     """An array on any device, or a memory map. Its blocks are views."""
 
-    def __init__(self, array: Found, name: str) -> None:
+    def __init__(self, array: ArrayOrTensor, name: str) -> None:
         self.array: Any = array
         self.name, self.shape, self.dtype = name, array.shape, array.dtype
         self.is_on_host = isinstance(array, np.ndarray) or array._storage.is_host

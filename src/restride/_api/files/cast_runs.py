@@ -10,7 +10,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 
-from restride import _native
 from restride._api.background import Background
 from restride._api.chunked.copier import Progress
 from restride._api.chunked.stores import Buffer
@@ -18,6 +17,7 @@ from restride._api.convert import copyto
 from restride._api.files.checkpoint import FLOATS
 from restride._api.files.dense_file import DenseFile
 from restride._api.files.overflow import count_overflows
+from restride._core import _native
 
 Runs = Mapping[str, tuple[DenseFile, DenseFile]]
 

@@ -13,7 +13,7 @@ from restride._backends import kernels
 from restride._backends.contract import (
     Backend,
     Bytes,
-    CommandError,
+    DriverError,
     Listing,
     Memory,
     Placement,
@@ -37,7 +37,7 @@ def discover() -> list[Listing]:
             gibibytes = check(cu.cuDeviceTotalMem(device)) / 2**30
             description = f"{name}, sm_{_architecture(device)}, {gibibytes:.1f} GiB"
             listings.append(Listing(description, functools.partial(Cuda, device, version)))
-    except CommandError as error:
+    except DriverError as error:
         raise UnavailableError(
             f"NVIDIA's driver cannot list its GPUs ({error}); check that `nvidia-smi` works"
         ) from None
@@ -100,7 +100,7 @@ class Cuda(CudaQueues):
     def is_page_locked(self, address: int, nbytes: int) -> bool:
         try:
             return bool(address + nbytes <= self.run(driver.pinned_end, address))
-        except CommandError:
+        except DriverError:
             return False
 
     # Copies. With unified addresses one call serves them all, managed and mapped memory included.

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from restride._backends.contract import CommandError
+from restride._backends.contract import DriverError
 from restride._backends.cuda.driver import INSTALL, cu, nvrtc
 
 # A file is this line, the SHA-256 of the image, and the image.
@@ -32,12 +32,12 @@ def options_for(architecture: int) -> tuple[tuple[int, ...], list[str]]:
         supported = _check(nvrtc.nvrtcGetSupportedArchs())
     except (RuntimeError, OSError) as error:
         reason = str(error).partition("\n")[0].partition(": ")[0]
-        raise CommandError(
+        raise DriverError(
             f"NVRTC did not load ({reason}): {INSTALL[cu.CUDA_VERSION < 13000]}"
         ) from None
     older = [known for known in supported if known <= architecture]
     if not older:
-        raise CommandError(
+        raise DriverError(
             f"NVRTC {version[0]}.{version[1]} no longer compiles for sm_{architecture}: "
             + INSTALL[1]
         )
@@ -57,7 +57,7 @@ def compile_image(source: str, options: list[str]) -> bytes:
         if status := nvrtc.nvrtcCompileProgram(program, len(encoded), encoded)[0]:
             log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
             text = log.rstrip(b"\0").decode(errors="replace").strip()
-            raise CommandError(f"a kernel did not build: {status.name}: {text}")
+            raise DriverError(f"a kernel did not build: {status.name}: {text}")
         if "=sm_" in options[0]:
             return _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
         return _fetch(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
@@ -75,7 +75,7 @@ def _fetch(program: Any, get_size: Any, get: Any) -> bytes:
 
 def _check(result: tuple[Any, ...]) -> Any:
     if result[0]:
-        raise CommandError(result[0].name)
+        raise DriverError(result[0].name)
     return result[-1]
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from restride._backends.contract import CommandError, UnavailableError
+from restride._backends.contract import DriverError, UnavailableError
 
 INSTALL = (
     "run `pip install 'cuda-bindings>=13,<14' 'nvidia-cuda-nvrtc>=13,<14'` (the cuda13 extra)",
@@ -52,21 +52,21 @@ _CURES = {
 }
 
 
-def error_of(status: Any) -> CommandError:
+def error_of(status: Any) -> DriverError:
     if status.name in _STICKY:
-        return CommandError(
+        return DriverError(
             f"{status.name}, which leaves CUDA unusable: restart the process",
             is_permanent=True,
         )
     if status == Status.CUDA_ERROR_CONTEXT_IS_DESTROYED:
-        return CommandError(
+        return DriverError(
             f"{status.name}: the GPU was reset, as by cudaDeviceReset or Numba's cuda.close(); "
             "restart the process, and leave that call out",
             is_permanent=True,
         )
     if "STREAM_CAPTURE" in status.name:
-        return CommandError(f"{status.name}: a CUDA graph is being captured, so end that first")
-    return CommandError(status.name)
+        return DriverError(f"{status.name}: a CUDA graph is being captured, so end that first")
+    return DriverError(status.name)
 
 
 def check(result: tuple[Any, ...]) -> Any:

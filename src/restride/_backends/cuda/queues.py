@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from restride._backends.contract import CommandError, Queues
+from restride._backends.contract import DriverError, Queues
 from restride._backends.cuda.driver import Status, check, cu, error_of
 
 _PER_THREAD = 2  # the handle of each thread's default stream
@@ -33,7 +33,7 @@ class Fence:
     def __init__(self, spares: list[Any], *, is_issued: bool = False) -> None:
         self.spares, self.is_issued = spares, is_issued
         self.event: Any = None
-        self.error: CommandError | None = None
+        self.error: DriverError | None = None
 
     def __del__(self) -> None:
         # This runs on any thread at any time, so it calls no driver.
@@ -179,7 +179,7 @@ class CudaQueues:
                 status = cu.cuEventRecord(fence.event, queue.stream)[0] or status
             if status:
                 fence.error = error_of(status)
-        except CommandError as error:
+        except DriverError as error:
             fence.error = error
         finally:
             if is_pushed:

@@ -56,6 +56,16 @@ def trim_pool() -> None: ...
 def pool_stats() -> tuple[int, int]:
     """Bytes in use, and bytes in use or idle."""
 
+class Loan:
+    """Appends `value` to the list `home` when it is destroyed, unless either is None.
+
+    It stands in for `__del__`, which would swallow Ctrl-C.
+    """
+
+    value: Any
+    home: list[Any] | None
+    def __init__(self, value: Any, home: list[Any] | None, /) -> None: ...
+
 # Record and replay
 
 class Arena:

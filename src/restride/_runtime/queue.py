@@ -11,19 +11,19 @@ from collections.abc import Callable, Iterator
 from itertools import starmap
 from typing import Any, Protocol
 
-from restride._backends.contract import CommandError, Fence, Queue, Queues
+from restride._backends.contract import DriverError, Fence, Queue, Queues
 from restride._backends.cpu import HOST
 from restride._runtime.event import DONE, Event, Failure
 from restride._runtime.pending import Pending
 
-_MOST_READERS = 8  # lanes that a storage remembers before it looks for finished ones
+_MOST_READERS = 8  # queues that a storage remembers before it looks for finished ones
 
 # Makes "find what to wait for, queue, and note it down" one step. Nothing waits while holding it.
 # Re-entrant, since dropping an array can run a finaliser that copies.
 _lock = threading.RLock()
 # Lanes with work in flight or failures to report. This keeps them, and what they use, alive.
-_busy: set["Lane"] = set()
-_lanes: "weakref.WeakSet[Lane]" = weakref.WeakSet()
+_busy: set["CommandQueue"] = set()
+_queues: "weakref.WeakSet[CommandQueue]" = weakref.WeakSet()
 
 
 class Tracked(Protocol):
@@ -32,30 +32,30 @@ class Tracked(Protocol):
     pending: Pending | None
 
 
-class Lane:
+class CommandQueue:
     """What is behind a `Stream`. Its events finish in order."""
 
     def __init__(self, backend: Queues, place: str, foreign_queue: Queue = None) -> None:
         self.backend, self.place = backend, place
         self.is_foreign = foreign_queue is not None  # another library queues work here too
         try:
-            self.queue = foreign_queue or backend.new_queue()
-        except CommandError as error:
+            self.native = foreign_queue or backend.new_queue()
+        except DriverError as error:
             raise refusal("Stream", place, error) from error
         self.staged = 0  # bytes of staging that the work in flight holds
         self._flight: deque[Event] = deque()
         self._failures: list[Failure] = []
-        self._helper: Lane | None = None
+        self._helper: CommandQueue | None = None
         self._is_inherited = False
         with _lock:
-            _lanes.add(self)
+            _queues.add(self)
 
     @property
-    def helper(self) -> "Lane":
-        """The host's lane for this one's packing and waiting. Shared, it would pass stalls on."""
+    def helper(self) -> "CommandQueue":
+        """The host's queue for this one's packing and waiting. Shared, it would pass stalls on."""
         with _lock:
             if self._helper is None:
-                self._helper = Lane(HOST, self.place)
+                self._helper = CommandQueue(HOST, self.place)
             return self._helper
 
     def submit(
@@ -99,8 +99,8 @@ class Lane:
                         self._after_reads(target)
                 event = Event()
                 # After a plain call, Ctrl-C could come before the result is stored.
-                (event._fence,) = starmap(command, ((self.queue, *arguments),))
-            except CommandError as error:
+                (event._fence,) = starmap(command, ((self.native, *arguments),))
+            except DriverError as error:
                 raise refusal("copy", self.place, error) from error
             except BaseException as error:
                 # Ctrl-C. The driver may have taken the command, so a marker answers for it. The
@@ -108,7 +108,7 @@ class Lane:
                 if arguments:  # or else it was a marker itself
                     self.submit(self.backend.record, (), dst, src, error.__traceback__, staged)
                 raise
-            event._lane, event._kept, event._causes = self, (dst, src, kept), causes
+            event._queue, event._kept, event._causes = self, (dst, src, kept), causes
             event._staged = staged
             self.staged += staged
             self._flight.append(event)
@@ -125,11 +125,11 @@ class Lane:
 
     def _after_write(self, pending: Pending) -> tuple[Event, ...]:
         write = pending.write
-        if write._lane is None:
+        if write._queue is None:
             if write._failure is None:
                 pending.write = DONE
                 return ()
-        elif write._lane is not self:
+        elif write._queue is not self:
             self._follow(write)
         return (write,)
 
@@ -138,14 +138,14 @@ class Lane:
             self._follow(read)
 
     def _follow(self, event: Event) -> None:
-        lane = event._lane
-        if lane is None or lane is self or lane.reap(event):
+        queue = event._queue
+        if queue is None or queue is self or queue.reap(event):
             return
-        if not self.backend.follow(self.queue, event._fence, lane.backend):
+        if not self.backend.follow(self.native, event._fence, queue.backend):
             # The two drivers cannot see each other's fences, so a host thread passes the word.
-            relay = self.helper.queue
-            HOST.follow(relay, event._fence, lane.backend)
-            release = self.backend.hold(self.queue)
+            relay = self.helper.native
+            HOST.follow(relay, event._fence, queue.backend)
+            release = self.backend.hold(self.native)
             try:
                 HOST.call(relay, release)
             except BaseException:  # Ctrl-C here must not stall the queue for ever
@@ -153,7 +153,7 @@ class Lane:
                 raise
 
     def join(self, *events: Event) -> Event:
-        """An event on this lane that ends, and fails, with `events`. Later work comes after it."""
+        """An event on this queue that ends, and fails, with `events`. Later work comes after it."""
         with _lock:
             if not self._is_inherited:
                 for event in events:
@@ -176,7 +176,7 @@ class Lane:
 
     def _reap(self, until: Event | None) -> bool:
         flight = self._flight
-        while flight and (until is None or until._lane is not None):
+        while flight and (until is None or until._queue is not None):
             event, failure = flight[0], None
             try:
                 if not self.backend.poll(event._fence):
@@ -187,14 +187,14 @@ class Lane:
                 failure = next(self._unreported(), failure)
             else:
                 for cause in event._causes:
-                    if cause._lane is not None and not _reap_through(cause) and failure is None:
+                    if cause._queue is not None and not _reap_through(cause) and failure is None:
                         return False
                     failure = cause._failure or failure
             if failure is not None and failure not in self._failures:
                 self._failures = [*self._unreported(), failure]
-            if event._lane is not None:  # or else a finaliser got here first
+            if event._queue is not None:  # or else a finaliser got here first
                 self.staged -= event._staged
-                event._failure, event._lane = failure, None
+                event._failure, event._queue = failure, None
                 flight.popleft()
                 event._fence = event._causes = event._kept = None
         if not flight and not (self._failures and any(self._unreported())):
@@ -233,55 +233,55 @@ class Lane:
         cause = RuntimeError("it was still pending when this process was forked")
         for event in self._flight:
             failure = event._failure = Failure(self.place, cause)
-            failure.is_reported, event._lane = True, None
+            failure.is_reported, event._queue = True, None
         if self.backend is not HOST:
             self._is_inherited = True
-        leak((self._flight, self.queue))
+        leak((self._flight, self.native))
         self._flight, self._failures, self.staged = deque(), [], 0
         if self.backend is HOST:
-            self.queue = HOST.new_queue()
+            self.native = HOST.new_queue()
 
 
 def _reap_through(event: Event) -> bool:
-    """`is_done`, causes first. They may lead through more lanes than Python can recurse."""
+    """`is_done`, causes first. They may lead through more queues than Python can recurse."""
     wanted = [event]
     while wanted:
-        if (lane := wanted[-1]._lane) is None:
+        if (queue := wanted[-1]._queue) is None:
             wanted.pop()
             continue
-        oldest = lane._flight[0]
-        if causes := [cause for cause in oldest._causes or () if cause._lane is not None]:
+        oldest = queue._flight[0]
+        if causes := [cause for cause in oldest._causes or () if cause._queue is not None]:
             wanted += causes
-        elif not lane._reap(oldest):
+        elif not queue._reap(oldest):
             return False
     return True
 
 
 def reap_all() -> None:
     with _lock:
-        for lane in tuple(_busy):
-            lane._reap(None)
+        for queue in tuple(_busy):
+            queue._reap(None)
 
 
-def busy_lanes() -> list[Lane]:
+def busy_queues() -> list[CommandQueue]:
     return list(_busy)
 
 
-def finish_all(place: str | None = None) -> list[Lane]:
-    """Waits for the work queued so far, on one device or on all, and returns its lanes."""
-    ends = [(lane, lane.newest) for lane in _busy.copy() if place in (None, lane.place)]
+def finish_all(place: str | None = None) -> list[CommandQueue]:
+    """Waits for the work queued so far, on one device or on all, and returns its queues."""
+    ends = [(queue, queue.newest) for queue in _busy.copy() if place in (None, queue.place)]
     for _, event in ends:
         event._finish()
-    return [lane for lane, _ in ends]
+    return [queue for queue, _ in ends]
 
 
-def raise_failure(lanes: list[Lane], operation: str) -> None:
-    failures = [failure for lane in lanes if (failure := lane.take_failure())]
+def raise_failure(queues: list[CommandQueue], operation: str) -> None:
+    failures = [failure for queue in queues if (failure := queue.take_failure())]
     if failures:
         raise failures[0].report(operation)
 
 
-def refusal(operation: str, place: str, error: CommandError) -> RuntimeError:
+def refusal(operation: str, place: str, error: DriverError) -> RuntimeError:
     cure = "" if error.is_permanent else "; free some of its memory, or check the driver, and retry"
     return RuntimeError(f"{operation}: the driver of {place} refused a command ({error}){cure}")
 
@@ -301,8 +301,8 @@ def leak(value: object) -> None:
 @atexit.register
 def _finish_at_exit() -> None:
     with _lock:
-        leak((_busy, list(_lanes)))  # Ctrl-C may cut the wait short
-        if any(lane.backend is not HOST for lane in _lanes):
+        leak((_busy, list(_queues)))  # Ctrl-C may cut the wait short
+        if any(queue.backend is not HOST for queue in _queues):
             # For good: a daemon thread that is inside a driver when Python ends would abort it.
             _lock.acquire()
     try:
@@ -314,8 +314,8 @@ def _finish_at_exit() -> None:
 def _after_fork() -> None:
     global _lock
     _lock = threading.RLock()
-    for lane in list(_lanes):
-        lane._disown()
+    for queue in list(_queues):
+        queue._disown()
     _busy.clear()
 
 

@@ -1,0 +1,121 @@
+"""Orders copies both ways with the streams of other libraries that can reach the memory."""
+
+from collections.abc import Iterable, Sequence
+
+from restride._backends.contract import Backend, DriverError, Fence, Queue
+from restride._core import _native
+from restride._core._native import TensorBase
+from restride._runtime import foreign
+from restride._runtime.device import Device, context_of
+from restride._runtime.event import Event, wait_until
+from restride._runtime.foreign import ForeignStream
+from restride._runtime.queue import CommandQueue, refusal
+from restride._runtime.storage import CUDA, Storage
+
+
+def queue_for(storage: Storage, stream: ForeignStream, operation: str) -> CommandQueue | None:
+    return foreign.queue_on(context_of(storage.open_device(operation)), stream, operation)
+
+
+def queues_of(storage: Storage, operation: str) -> tuple[list[CommandQueue], bool]:
+    """Where others may use the storage, and whether they may on unknown streams too."""
+    if (external_streams := storage.external_streams) is None or not storage.address:
+        return [], False
+    external_streams = external_streams.now(storage.ordinal)
+    queues = [queue_for(storage, stream, operation) for stream in external_streams.streams]
+    known = [queue for queue in queues if queue is not None]
+    # A producer may name a stream of the device that was current instead of the array's.
+    return known, external_streams.is_unknown or len(known) < len(queues)
+
+
+def check_no_capture(sources: Iterable[object], operation: str) -> None:
+    """Refuses now if a stream of theirs is capturing a graph, which an allocation could spoil."""
+    for src in sources:
+        if isinstance(src, TensorBase) and src._storage.external_streams:
+            queues_of(src._storage, operation)
+
+
+def follow_others(
+    storages: Iterable[Storage], at_work: Sequence[CommandQueue], operation: str
+) -> None:
+    """Puts what comes next on these queues after all that others have queued on the storages."""
+    # Every refusal comes before anything is queued.
+    found = [
+        (storage, storage.external_streams, storage.is_reachable, *queues_of(storage, operation))
+        for storage in dict.fromkeys(storages)
+        if storage.external_streams
+    ]
+    for storage, external_streams, was_reachable, queues, is_unknown in found:
+        own = next(queue for queue in at_work if queue.place == storage.place)
+        marks = [(other, _mark(other)) for other in queues if [other] != at_work]
+        if is_unknown:
+            marks.append((own, _mark_everything(storage, own, operation)))
+        for queue in at_work:
+            for other, mark in marks:
+                if other is not queue:
+                    queue.join(mark)
+        if not was_reachable:
+            # They have let go, so this is the last of their work. As a write, it binds every queue.
+            own.submit(own.backend.record, (), storage, None)
+            if storage.external_streams is external_streams and not storage.is_reachable:
+                storage.external_streams = None
+
+
+def _mark(queue: CommandQueue) -> Event:
+    return queue.submit(queue.backend.record, (), None, None)
+
+
+def _mark_everything(storage: Storage, queue: CommandQueue, operation: str) -> Event:
+    backend = context_of(storage.device).backend
+    try:
+        fence = backend.record_consumers()
+    except DriverError as error:
+        raise refusal(operation, queue.place, error) from error
+    return queue.submit(_record_after, (backend, fence), None, None)
+
+
+def _record_after(queue: Queue, backend: Backend, fence: Fence | None) -> Fence:
+    if fence is not None:
+        backend.follow(queue, fence, backend)
+    return backend.record(queue)
+
+
+def hold_others_back(storage: Storage, operation: str) -> None:
+    """Puts what others queue on the storage from now on after Restride's work on it."""
+    if storage.is_frozen:
+        return
+    queues, is_unknown = queues_of(storage, operation)
+    if is_unknown:
+        storage.settle(True)
+    else:
+        for queue in queues:
+            hand_over(storage, queue)
+
+
+def hand_over(storage: Storage, queue: CommandQueue) -> None:
+    """Makes the storage safe to read and write on `queue`'s stream."""
+    if (pending := storage.pending) is not None:
+        for event in (pending.write, *pending.reads.values()):
+            if event._queue is not queue and not event.is_done:
+                queue.join(event)
+    flush(queue)
+    if pending is not None and pending.has_failed:
+        pending.write.wait()
+
+
+def flush(queue: CommandQueue) -> None:
+    """Waits until the driver has all of the queue's work, which may follow a host thread."""
+    backend = foreign.backend_of(queue)
+    wait_until(lambda: backend.is_flushed(queue.native))
+
+
+def unowned(tensor: TensorBase, home: Device) -> TensorBase:
+    """The same memory, for work on its library's current stream, which is all the order it needs.
+
+    Queued work does not keep it alive, so the library reuses it as early as after its own kernels.
+    """
+    address = tensor._storage.address
+    storage = Storage(address, None, CUDA, tensor._storage.ordinal)
+    storage.opened_device, storage.buffer = home, address
+    layout = tensor.dtype, tensor.shape, tensor.strides, tensor._offset
+    return _native.make_tensor(storage, *layout, tensor.readonly)

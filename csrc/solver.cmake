@@ -5,4 +5,4 @@ target_include_directories(_solver PRIVATE ${CMAKE_CURRENT_LIST_DIR})
 target_compile_options(_solver PRIVATE ${warnings})
 # One compilation takes a fraction of the time of ten.
 set_target_properties(_solver PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-install(TARGETS _solver LIBRARY DESTINATION restride)
+install(TARGETS _solver LIBRARY DESTINATION restride/_core)

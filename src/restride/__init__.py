@@ -4,6 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 from restride._api.convert import convert, copyto
+from restride._core.version import __version__ as __version__
 from restride._runtime.engine import get_num_threads, set_num_threads
 from restride._runtime.event import Event
 
@@ -21,8 +22,6 @@ if _typing.TYPE_CHECKING:
     from restride._tensor import Tensor
     from restride._timing.api import compare, timeit
     from restride._timing.results import Comparison, Timing
-
-__version__ = "0.1.0"
 
 __all__ = [
     "Comparison",

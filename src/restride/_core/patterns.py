@@ -3,15 +3,15 @@
 import fnmatch
 import re
 from collections.abc import Callable, Iterable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 Patterns: TypeAlias = str | Iterable[str]
 
 
-def read_patterns(patterns: object, name: str, operation: str) -> Callable[[str], bool] | None:
+def read_patterns(patterns: Any, name: str, operation: str) -> Callable[[str], bool] | None:
     """A test of whether a whole name matches one of `patterns`. None if there are none."""
     is_several = isinstance(patterns, Iterable) and not isinstance(patterns, str | bytes)
-    listed = list(patterns) if is_several else [patterns]  # type: ignore[call-overload]
+    listed: list[Any] = list(patterns) if is_several else [patterns]
     for pattern in listed:
         if not isinstance(pattern, str):
             raise TypeError(

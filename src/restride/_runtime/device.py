@@ -5,9 +5,10 @@ import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from restride import _backends, _native
+from restride import _backends
 from restride._backends.contract import Backend, DriverError, Listing, UnavailableError
 from restride._backends.cpu import HOST
+from restride._core import _native
 from restride._runtime.limits import memory_limit
 from restride._runtime.pool import Pool
 from restride._runtime.queue import CommandQueue, forked_error, leak, reap_all

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-import restride
+from restride._core.version import __version__
+from restride._runtime.engine import get_num_threads
 from restride._runtime.machine import describe_machine
 from restride._timing.statistics import Estimate, median_of_series, ratio_of
 
@@ -149,6 +150,6 @@ def this_machine() -> dict[str, Any]:
         if module is not None and hasattr(module, "__version__")
     }
     return dataclasses.asdict(describe_machine()) | {
-        "threads": restride.get_num_threads(),
-        "versions": {"restride": restride.__version__} | versions,
+        "threads": get_num_threads(),
+        "versions": {"restride": __version__} | versions,
     }

@@ -10,7 +10,7 @@ from restride._runtime.queue import busy_queues
 from restride._timing.caches import Evictor
 from restride._timing.devices import Devices
 from restride._timing.lazy import (
-    ArrayOrTensor,
+    LazyArrays,
     block_jax,
     find_lazy,
     profiled_seconds,
@@ -103,7 +103,7 @@ class Sampler:
             self._evictor.evict()
             self._devices.wait()
 
-    def _finish(self, results: list[object], calls: int, end: float) -> tuple[float, ArrayOrTensor]:
+    def _finish(self, results: list[object], calls: int, end: float) -> tuple[float, LazyArrays]:
         """When the work ended. Looking for more of it counts only if there is more."""
         devices, waited = self._devices, []
         if not self._is_lazy and (waited := devices.wait()):
@@ -135,7 +135,7 @@ class Sampler:
         self.waited_for.update(waited)
         return end, found
 
-    def _search(self, results: list[object]) -> ArrayOrTensor:
+    def _search(self, results: list[object]) -> LazyArrays:
         """A large result, such as parsed JSON, can take far longer to search than to make."""
         start = clock()
         if start < self._next_search:
@@ -158,7 +158,7 @@ class Sampler:
         self.returns_generator |= inspect.isgenerator(result) or inspect.isasyncgen(result)
 
 
-def _wait_for(found: ArrayOrTensor) -> list[str]:
+def _wait_for(found: LazyArrays) -> list[str]:
     for (_, wait), items in found.items():
         wait(items)
     return [name for name, _ in found]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from restride import _solver
+from restride._core import _solver
 from restride._core.errors import warn_caller
 from restride.memory._buffers import MAX_BYTES, NONE, Buffers
 from restride.memory._check import Uses, find_collision, plain_bound, uses_of

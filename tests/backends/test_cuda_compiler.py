@@ -77,6 +77,7 @@ def test_the_real_nvrtc_compiles_every_kernel(architecture, tmp_path):
     code = f"""
         import numpy as np, ml_dtypes
         from restride._backends import kernels
+        from restride._backends.contract import Placement
         from restride._backends.cuda import compiler
         from restride._core.casting import CastOptions
 
@@ -95,8 +96,8 @@ def test_the_real_nvrtc_compiles_every_kernel(architecture, tmp_path):
         scaled = [("f4", "u1", plain, 0, "f4"), ("i4", "bfloat16", strict, 1, "f8")]
         for dst, src, options, offset, *work in cases + scaled:
             dtypes = np.dtype(dst), np.dtype(src)
-            sides = [kernels.Operand(dtype, (dtype.itemsize,), offset) for dtype in dtypes]
-            factors = tuple(kernels.Operand(np.dtype(each), (0,), 0) for each in work * 2)
+            sides = [Placement(dtype, (dtype.itemsize,), offset) for dtype in dtypes]
+            factors = tuple(Placement(np.dtype(each), (0,), 0) for each in work * 2)
             program = kernels.plan_copy((64,), *sides, options, factors=factors)[0].program
             image = compiler.build(kernels.source(program), {architecture})
             assert image.startswith(b"\\x7fELF")

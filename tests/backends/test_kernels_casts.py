@@ -15,7 +15,8 @@ from support.oracle import (
 )
 
 import restride as rs
-from restride._backends.kernels import Operand, plan_copy, source
+from restride._backends.contract import Placement
+from restride._backends.kernels import plan_copy, source
 from restride._core.casting import CastOptions
 from restride._core.dtypes import ENGINE_DTYPES
 
@@ -58,7 +59,7 @@ def runner():
 
 
 def dense_plan(count, target, origin, options, is_cpu=True):
-    dst, src = (Operand(dtype, (dtype.itemsize,), 0) for dtype in (target, origin))
+    dst, src = (Placement(dtype, (dtype.itemsize,), 0) for dtype in (target, origin))
     return plan_copy((count,), dst, src, options, is_cpu=is_cpu)
 
 

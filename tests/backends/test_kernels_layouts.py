@@ -15,7 +15,8 @@ from support.kernels import (
     view,
 )
 
-from restride._backends.kernels import Operand, plan_copy, source, walk
+from restride._backends.contract import Placement
+from restride._backends.kernels import plan_copy, source, walk
 from restride._core.casting import CastOptions
 
 pytestmark = pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning")
@@ -97,10 +98,10 @@ def test_offsets_and_strides_past_4_gib(runner, is_cpu):
     ]
     flags = cl.mem_flags.USE_HOST_PTR
     buffers = [cl.Buffer(runner.context, flags, hostbuf=memory[:4096]) for memory in memories]
-    dst = Operand(SINGLE, (far, 288, 4), far + 64)
+    dst = Placement(SINGLE, (far, 288, 4), far + 64)
     used = set()
     for seed, strides in enumerate([(-far, 144, 2), (-far, 2, 120)]):
-        src = Operand(HALF, strides, 2 * far + 128)
+        src = Placement(HALF, strides, 2 * far + 128)
         values = view(memories[1], shape, src)
         values[...] = np.random.default_rng(seed).random(shape)
         launches = plan_copy(shape, dst, src, CastOptions(), is_cpu=is_cpu)
@@ -120,7 +121,7 @@ KERNEL void locate_blocks(GLOBAL i64* numbers, const Walk walk) {
 
 @pytest.mark.slow
 def test_division_is_exact_up_to_the_largest_launch(runner):
-    byte = Operand(np.dtype("uint8"), (), 0)
+    byte = Placement(np.dtype("uint8"), (), 0)
     program = plan_copy((), byte, byte, CastOptions())[0].program
     kernel = runner.build(source(program) + LOCATE).locate_blocks
     rng = np.random.default_rng(5)

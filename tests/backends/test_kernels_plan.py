@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from support.kernels import dense_strides
 
-from restride._backends.kernels import Operand, plan_copy
+from restride._backends.contract import Placement
+from restride._backends.kernels import plan_copy
 from restride._core.casting import CastOptions
 
 either_device = pytest.mark.parametrize("is_cpu", [False, True], ids=["gpu", "cpu"])
@@ -14,8 +15,8 @@ either_device = pytest.mark.parametrize("is_cpu", [False, True], ids=["gpu", "cp
 
 def plan(shape, order, origin="f2", target="f4", is_cpu=False, **options):
     origin, target = np.dtype(origin), np.dtype(target)
-    dst = Operand(target, dense_strides(shape, target.itemsize, range(len(shape))), 0)
-    src = Operand(origin, dense_strides(shape, origin.itemsize, order), 0)
+    dst = Placement(target, dense_strides(shape, target.itemsize, range(len(shape))), 0)
+    src = Placement(origin, dense_strides(shape, origin.itemsize, order), 0)
     return plan_copy(shape, dst, src, CastOptions(**options), is_cpu=is_cpu)
 
 
@@ -68,7 +69,7 @@ def test_huge_copies_stay_within_the_limits_of_drivers(shape, is_cpu):
     assert 1 < len(launches) <= 4 * math.prod(shape) / 2**30
     for launch in launches:
         assert 0 < launch.groups[0] * launch.group_size[0] < 2**31
-        assert sum(map(len, launch.arguments)) + 2 * 8 <= 1024
+        assert sum(map(len, launch.arguments)) + 4 * 8 <= 1024
 
 
 @pytest.mark.parametrize(("origin", "target"), [("O", "O"), ("S4", "S8"), ("M8[s]", "i8")])

@@ -5,7 +5,8 @@ import pytest
 from support.kernels import KERNELS, Runner, check_scaled, permutation, random_case
 from support.oracle import assert_same_values
 
-from restride._backends.kernels import Operand, plan_copy, source
+from restride._backends.contract import Placement
+from restride._backends.kernels import plan_copy, source
 from restride._core.casting import CastOptions
 
 either_device = pytest.mark.parametrize("is_cpu", [False, True], ids=["gpu", "cpu"])
@@ -55,7 +56,7 @@ def test_factors_are_arguments_that_fit_every_driver(is_cpu):
     programs = set()
     for shape in [(5,), (70, 300), (2,) * 22]:
         strides = tuple(4 * 3**axis for axis in range(len(shape)))
-        side = Operand(SINGLE, strides, 0)
+        side = Placement(SINGLE, strides, 0)
         factors = (side._replace(strides=strides[::-1]), side._replace(offset=64))
         for launch in plan_copy(shape, side, side, CastOptions(), is_cpu=is_cpu, factors=factors):
             programs.add(launch.program)
@@ -111,7 +112,7 @@ def hard_operands(dtype, count=60000):
 )
 def test_arithmetic_is_the_hosts(runner, dtype, lacks, options):
     dtype = np.dtype(dtype)
-    side = Operand(dtype, (), 0)
+    side = Placement(dtype, (), 0)
     (launch,) = plan_copy((), side, side, CastOptions(), is_cpu=True, factors=(side, side))
     text = source(launch.program, **lacks) + ARITHMETIC
     if "has_float64" in lacks:  # this driver has it, so make its use an error

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from restride._backends.kernels import Operand, plan_copy, source
+from restride._backends.contract import Placement
+from restride._backends.kernels import pack_offsets, plan_copy, source
 from restride._core.casting import CastOptions
 from restride._core.scaling import working_dtype
 from support.layouts import random_shape, random_strides
@@ -62,10 +63,13 @@ class Runner:
         cl.enqueue_copy(self.queue, result, buffer)
         return result
 
-    def launch(self, launches, *buffers):
+    def launch(self, launches, *buffers, offsets=None):
+        starts = pack_offsets(offsets or (0,) * (2 * len(buffers) - 2))
         for program, name, arguments, groups, group_size in launches:
             threads = tuple(a * b for a, b in zip(groups, group_size, strict=True))
-            self.kernel(program, name)(self.queue, threads, group_size, *buffers, *arguments)
+            self.kernel(program, name)(
+                self.queue, threads, group_size, *buffers, *arguments, starts
+            )
 
 
 def place(rng, shape, strides, dtype, margin):
@@ -73,7 +77,7 @@ def place(rng, shape, strides, dtype, margin):
     reaches = [(extent - 1) * stride for extent, stride in zip(shape, strides, strict=True)]
     size = sum(map(abs, reaches)) + dtype.itemsize + 2 * margin
     offset = margin - sum(reach for reach in reaches if reach < 0)
-    return np.frombuffer(rng.bytes(size), "uint8"), Operand(dtype, tuple(strides), offset)
+    return np.frombuffer(rng.bytes(size), "uint8"), Placement(dtype, tuple(strides), offset)
 
 
 def view(memory, shape, operand, dtype=None):
@@ -124,10 +128,14 @@ def check_copy(runner, shape, dst, src, *, is_cpu, saturate=False, rounding="tru
     tables = [runner.upload(np.concatenate(factors, None))] if factors else []
     offsets = (0, factors[0].nbytes) if factors else ()
     factors = [np.broadcast_to(factor, shape) for factor in factors]
-    places = tuple(Operand(f.dtype, f.strides, at) for f, at in zip(factors, offsets, strict=True))
-    launches = plan_copy(shape, dst, src, options, is_cpu=is_cpu, factors=places)
+    places = tuple(
+        Placement(f.dtype, f.strides, at) for f, at in zip(factors, offsets, strict=True)
+    )
+    offsets = tuple(each.offset // 16 * 16 for each in (dst, src, *places))
+    to, start, *table = (each._replace(offset=each.offset % 16) for each in (dst, src, *places))
+    launches = plan_copy(shape, to, start, options, is_cpu=is_cpu, factors=tuple(table))
     buffer = runner.upload(before)
-    runner.launch(launches, buffer, runner.upload(origin), *tables)
+    runner.launch(launches, buffer, runner.upload(origin), *tables, offsets=offsets)
     after = runner.download(buffer)
 
     context = f"{shape}: {src} to {dst}"

@@ -22,6 +22,9 @@ Program: TypeAlias = Any
 
 Bytes: TypeAlias = NDArray[Any]  # dense host memory
 
+# Bytes. Every buffer starts at a multiple of this, and no kernel needs more.
+BUFFER_ALIGNMENT = 16
+
 
 class UnavailableError(RuntimeError):
     """A back end has no devices. The message gives the cause, then what to install."""
@@ -49,11 +52,11 @@ class Region(NamedTuple):
 
 
 class Placement(NamedTuple):
-    """Where an array's elements are in a buffer, in bytes."""
+    """How an array's elements lie in memory, in bytes."""
 
     dtype: DType
     strides: Shape
-    offset: int
+    offset: int  # of element 0, modulo BUFFER_ALIGNMENT; `launch` is given the rest
 
 
 class Queues(Protocol):
@@ -126,11 +129,17 @@ class Backend(Queues, Protocol):
     ) -> Program:
         """A strided copy and cast of at least one element. It may have to build kernels.
 
-        `factors` are none, or scale and shift in one table.
+        `factors` are none, or scale and shift in one table. The program serves arrays at any
+        offset with the same remainder, so that it can be cached.
         """
 
-    def launch(self, queue: Queue, program: Program, *buffers: Buffer) -> Fence:
-        """The buffers are dst, src and, if the program has factors, their table."""
+    def launch(
+        self, queue: Queue, program: Program, buffers: tuple[Buffer, ...], offsets: tuple[int, ...]
+    ) -> Fence:
+        """The buffers are dst, src and, if the program has factors, their table.
+
+        Each of the program's placements has an offset to add, a multiple of BUFFER_ALIGNMENT.
+        """
 
 
 class SharedBackend(Backend, Protocol):

@@ -267,9 +267,8 @@ class OpenCL:
         options: CastOptions,
         *factors: Placement,
     ) -> Program:
-        to, origin, *table = starmap(kernels.Operand, (dst, src, *factors))
         launches = kernels.plan_copy(
-            shape, to, origin, options, is_cpu=self._tunes_for_cpu, factors=tuple(table)
+            shape, dst, src, options, is_cpu=self._tunes_for_cpu, factors=factors
         )
         return [
             (
@@ -295,14 +294,17 @@ class OpenCL:
                 raise DriverError(f"a kernel did not build: {error}") from error
             return self._kernels.setdefault((launch.program, launch.kernel), kernel)
 
-    def launch(self, queue: Queue, program: Program, *buffers: Buffer) -> Fence:
+    def launch(
+        self, queue: Queue, program: Program, buffers: tuple[Buffer, ...], offsets: tuple[int, ...]
+    ) -> Fence:
         fence, numbered = None, sum(enumerate(buffers), ())
+        starts = kernels.pack_offsets(offsets)
         for kernel, arguments, global_size, group_size in program:
             if fence is not None:
                 self._keep(fence)
             # Left to `set_arg`, a NumPy scalar is recognised only after two C++ exceptions.
             kernel._set_arg_multi(numbered)
-            for index, argument in enumerate(arguments, len(buffers)):
+            for index, argument in enumerate((*arguments, starts), len(buffers)):
                 kernel._set_arg_buf(index, argument)
             fence = _enqueue(cl.enqueue_nd_range_kernel, (queue, kernel, global_size, group_size))
         return fence

@@ -2,12 +2,13 @@
 
 from typing import Any
 
+from restride._backends.contract import BUFFER_ALIGNMENT
 from restride._core._native import TensorBase
 from restride._interop import array_interface
 from restride._interop.description import Description
 from restride._interop.request import Request
 from restride._runtime.foreign import ExternalStreams, ForeignStream
-from restride._runtime.storage import BUFFER_ALIGNMENT, CUDA, OPENCL, UNKNOWN_DEVICE, Storage
+from restride._runtime.storage import CUDA, OPENCL, UNKNOWN_DEVICE, Storage
 
 _NEWEST_VERSION = 3
 

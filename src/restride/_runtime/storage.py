@@ -21,7 +21,6 @@ HOST, CUDA, PINNED, OPENCL = 1, 2, 3, 4
 _PINNED = (PINNED, 11)
 
 UNKNOWN_DEVICE = -1
-BUFFER_ALIGNMENT = 16  # the kernels need it of a device storage's address
 
 
 @_native.register_class

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from restride._backends.contract import Buffer, DriverError, Placement, Program
+from restride._backends.contract import BUFFER_ALIGNMENT, Buffer, DriverError, Placement, Program
 from restride._core import _native
 from restride._core._native import TensorBase
 from restride._core.casting import CastOptions
@@ -213,14 +213,15 @@ def _launch(
     cast: Cast,
 ) -> Event:
     """On dst's queue."""
-    places = (*dst_layout, dst.offset), (*src_layout, src.offset)
-    launch, (options, table) = dst.context.backend.launch, cast
-    if table is None:
-        program = _prepare(dst.context, shape, *places, options)
-        return dst.queue.submit(launch, (program, dst.buffer, src.buffer), dst.memory, src.memory)
-    factors = [(each.dtype, each.strides, each._offset) for each in (table.scale, table.shift)]
-    program = _prepare(dst.context, shape, *places, options, *factors)
-    arguments = (program, dst.buffer, src.buffer, table.scale._storage.buffer)
+    places = [(*dst_layout, dst.offset), (*src_layout, src.offset)]
+    buffers, (options, table) = [dst.buffer, src.buffer], cast
+    if table is not None:
+        places += [(each.dtype, each.strides, each._offset) for each in (table.scale, table.shift)]
+        buffers.append(table.scale._storage.buffer)
+    offsets = tuple([offset - offset % BUFFER_ALIGNMENT for _, _, offset in places])
+    places = [(dtype, strides, offset % BUFFER_ALIGNMENT) for dtype, strides, offset in places]
+    program = _prepare(dst.context, shape, places[0], places[1], options, *places[2:])
+    launch, arguments = dst.context.backend.launch, (program, tuple(buffers), offsets)
     return dst.queue.submit(launch, arguments, dst.memory, src.memory, table, after=cast.ready)
 
 

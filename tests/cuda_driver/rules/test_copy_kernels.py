@@ -6,7 +6,7 @@ from cuda.bindings import driver as cu
 from cuda_driver.calls import LEGACY, launch, ok
 from support.kernels import KERNELS, check_copy, permutation, random_case
 
-from restride._backends.kernels import source
+from restride._backends.kernels import pack_offsets, source
 
 
 class Runner:
@@ -23,12 +23,13 @@ class Runner:
         ok(cu.cuMemcpyDtoH(result.ctypes.data, address, result.nbytes))
         return result
 
-    def launch(self, launches, dst, src):
+    def launch(self, launches, dst, src, offsets):
         for program, name, arguments, (groups,), (threads,) in launches:
             if (program, name) not in self.kernels:
                 self.kernels[program, name] = self.gpu.kernel(self.edit(source(program)), name)
             shape = {"groups": (groups, 1, 1), "threads": (threads, 1, 1)}
-            ok(launch(self.kernels[program, name], LEGACY, dst, src, *arguments, **shape))
+            values = dst, src, *arguments, pack_offsets(offsets)
+            ok(launch(self.kernels[program, name], LEGACY, *values, **shape))
 
 
 @pytest.mark.parametrize(("target", "origin"), [("u1", "u1"), ("f2", "f4")])

@@ -59,7 +59,7 @@ def _architecture(device: Any) -> int:
 
 class _Launch(NamedTuple):
     head: tuple[Any, ...]  # cuLaunchKernel's arguments before the stream
-    values: list[Any]  # the kernel's arguments after the buffers
+    values: list[Any]  # the kernel's arguments between the buffers and the offsets
     addresses: list[int]  # of those values
 
 
@@ -150,8 +150,7 @@ class Cuda(CudaQueues):
         *factors: Placement,
     ) -> list[_Launch]:
         program = []
-        to, origin, *table = (kernels.Operand(*each) for each in (dst, src, *factors))
-        for launch in kernels.plan_copy(shape, to, origin, options, factors=tuple(table)):
+        for launch in kernels.plan_copy(shape, dst, src, options, factors=factors):
             kernel = self._kernels.get((launch.program, launch.kernel)) or self._build(launch)
             head = (kernel, *launch.groups, 1, 1, *launch.group_size, 1, 1, 0)
             values = [array("B", bytes(memoryview(value))) for value in launch.arguments]
@@ -167,15 +166,25 @@ class Cuda(CudaQueues):
             kernel = check(self.call(cu.cuModuleGetFunction, module, launch.kernel.encode()))
             return self._kernels.setdefault((launch.program, launch.kernel), kernel)
 
-    def launch(self, queue: Queue, program: list[_Launch], *buffers: int) -> Fence:
-        return self.enqueue(queue, _launch_all, (program, buffers))
+    def launch(
+        self,
+        queue: Queue,
+        program: list[_Launch],
+        buffers: tuple[int, ...],
+        offsets: tuple[int, ...],
+    ) -> Fence:
+        return self.enqueue(queue, _launch_all, (program, buffers, offsets))
 
 
-def _launch_all(program: list[_Launch], buffers: tuple[int, ...], stream: Any) -> tuple[Any, ...]:
-    pointers = array("Q", buffers)
-    first = pointers.buffer_info()[0]
+def _launch_all(
+    program: list[_Launch], buffers: tuple[int, ...], offsets: tuple[int, ...], stream: Any
+) -> tuple[Any, ...]:
+    values = array("Q", buffers)
+    values.frombytes(kernels.pack_offsets(offsets))
+    first = values.buffer_info()[0]
+    of_offsets = first + 8 * len(buffers)
     for head, _, addresses in program:
-        parameters = array("Q", (*range(first, first + 8 * len(buffers), 8), *addresses))
+        parameters = array("Q", (*range(first, of_offsets, 8), *addresses, of_offsets))
         result: tuple[Any, ...] = cu.cuLaunchKernel(*head, stream, parameters.buffer_info()[0], 0)
         if result[0]:
             return result

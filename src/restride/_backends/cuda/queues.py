@@ -14,6 +14,7 @@ from typing import Any
 
 from restride._backends.contract import DriverError, Queues
 from restride._backends.cuda.driver import Status, check, cu, error_of
+from restride._core._native import Loan
 
 _PER_THREAD = 2  # the handle of each thread's default stream
 _RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
@@ -25,35 +26,30 @@ _NAP = 200e-6
 Command = Callable[..., tuple[Any, ...]]  # a driver call, whose last argument is the stream
 
 
-class Fence:
-    """An event, from the moment that its command goes to the driver."""
+class Fence(Loan):
+    """An event, from the moment that its command goes to the driver. Later it is a spare again."""
 
-    __slots__ = ("error", "event", "is_issued", "spares")
+    __slots__ = ("error", "is_issued")
+    event: Any = Loan.value
 
     def __init__(self, spares: list[Any], *, is_issued: bool = False) -> None:
-        self.spares, self.is_issued = spares, is_issued
-        self.event: Any = None
+        Loan.__init__(self, None, spares)
+        self.is_issued = is_issued
         self.error: DriverError | None = None
 
-    def __del__(self) -> None:
-        # This runs on any thread at any time, so it calls no driver.
-        if (event := getattr(self, "event", None)) is not None:
-            self.spares.append(event)
 
+class Queue(Loan):
+    """A stream, which becomes a spare unless it is another library's."""
 
-class Queue:
-    __slots__ = ("backlog", "owner", "spares", "stream", "thread")
+    __slots__ = ("backlog", "owner", "thread")
+    stream: Any = Loan.value
 
     def __init__(self, stream: Any, spares: list[Any] | None = None) -> None:
-        self.stream, self.spares = stream, spares  # no spares: the stream is another library's
+        Loan.__init__(self, stream, spares)
         # Each entry tries to take its turn, and says whether it did.
         self.backlog: deque[Callable[[], bool]] = deque()
         self.owner: object = None
         self.thread = threading.get_ident() if int(stream) == _PER_THREAD else None
-
-    def __del__(self) -> None:
-        if (spares := getattr(self, "spares", None)) is not None:
-            spares.append(self.stream)
 
 
 class _Backlogs:

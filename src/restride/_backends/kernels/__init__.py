@@ -5,7 +5,8 @@ dtypes, the options, whether it scales, and whether elements are aligned. Shapes
 and factors are arguments.
 """
 
-from restride._backends.kernels.plan import Launch, Operand, plan_copy
+from restride._backends.kernels.plan import Launch, plan_copy
 from restride._backends.kernels.program import source
+from restride._backends.kernels.walk import pack_offsets
 
-__all__ = ["Launch", "Operand", "plan_copy", "source"]
+__all__ = ["Launch", "pack_offsets", "plan_copy", "source"]

@@ -9,7 +9,7 @@ COPY_KERNEL(copy_rows) {
   const i64 dst_step = walk.x.dst_stride, src_step = walk.x.src_stride;
   const u32 end = first_block(&walk, GROUP_ID + 1);
   for (u32 number = first_block(&walk, GROUP_ID); number < end; ++number) {
-    const Block block = locate(&walk, number);
+    const Block block = locate(&walk, offsets, number);
     const i64 width = block.width;
     for (i64 y = 0; y < block.height; ++y) {
       GLOBAL u8* out = dst + block.dst + y * walk.y.dst_stride;
@@ -101,7 +101,7 @@ COPY_KERNEL(copy_gathered) {
   Src tile[TILE];
   const u32 end = first_block(&walk, GROUP_ID + 1);
   for (u32 number = first_block(&walk, GROUP_ID); number < end; ++number) {
-    const Block block = locate(&walk, number);
+    const Block block = locate(&walk, offsets, number);
     gather(tile, src + block.src, block, walk.x.src_stride, walk.y.src_stride);
     const int is_one_row = walk.y.dst_stride == block.width * DST_SIZE && !do_factors_vary(walk.y);
     const i64 width = is_one_row ? block.width * block.height : block.width;

@@ -18,7 +18,7 @@ COPY_KERNEL(copy_elements) {
   i64 targets[TURNS];
   UNROLL for (int turn = 0; turn < TURNS; ++turn) {
     // Threads past the end load the last block again, so that no branch separates the loads.
-    const Block block = locate(&walk, LESSER(block_of_thread(turn), walk.blocks - 1));
+    const Block block = locate(&walk, offsets, LESSER(block_of_thread(turn), walk.blocks - 1));
     elements[turn] = load(src + block.src);
     factors[turn] = FACTORS(block, 0, 0);
     targets[turn] = block.dst;
@@ -34,7 +34,7 @@ COPY_KERNEL(copy_packs) {
   SrcPack packs[TURNS];
   Block blocks[TURNS];
   UNROLL for (int turn = 0; turn < TURNS; ++turn) {
-    blocks[turn] = locate(&walk, LESSER(block_of_thread(turn), walk.blocks - 1));
+    blocks[turn] = locate(&walk, offsets, LESSER(block_of_thread(turn), walk.blocks - 1));
     packs[turn] = *(GLOBAL const SrcPack*)(src + blocks[turn].src);
   }
   UNROLL for (int turn = 0; turn < TURNS; ++turn) {
@@ -63,7 +63,7 @@ INLINE Place place_of(u32 index, int bits) {
 // a thread multiplies once, and the rest is the same for the whole group.
 COPY_KERNEL(copy_tiles) {
   SHARED Src tile[TILE + TILE / 2];
-  const Block block = locate(&walk, GROUP_ID);
+  const Block block = locate(&walk, offsets, GROUP_ID);
   const int x_bits = ceil_log2(walk.x.block), y_bits = ceil_log2(walk.y.block);
   // The padding spreads the elements that 32 threads write out over the 32 four-byte banks.
   const u32 bank = y_bits < 5 ? 1 : (u32)GREATER(4 / SRC_SIZE, 1);

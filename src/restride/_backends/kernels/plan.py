@@ -5,6 +5,7 @@ import math
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
+from restride._backends.contract import Placement
 from restride._backends.kernels.program import (
     GROUP_SIZE,
     TURNS,
@@ -14,22 +15,13 @@ from restride._backends.kernels.program import (
 )
 from restride._backends.kernels.walk import Axis, Region, Walk, simplify, split
 from restride._core.casting import CastOptions
-from restride._core.dtypes import DType
 
 _CPU_GROUP_ELEMENTS = 16384  # enough to hide the cost of starting a group
 _CPU_WIDEST_GATHER = 512  # short rows let one block's stores overlap the next one's loads
 
 
-class Operand(NamedTuple):
-    """One side of a copy, in a buffer whose start is aligned to 16 bytes."""
-
-    dtype: DType
-    strides: tuple[int, ...]  # in bytes
-    offset: int  # bytes from the buffer's start to element 0
-
-
 class Launch(NamedTuple):
-    """One kernel call. Its arguments follow the buffers: dst, src and any table of factors."""
+    """One kernel call. It takes the buffers, then `arguments`, then `pack_offsets`."""
 
     program: Hashable
     kernel: str
@@ -41,12 +33,12 @@ class Launch(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def plan_copy(
     shape: tuple[int, ...],
-    dst: Operand,
-    src: Operand,
+    dst: Placement,
+    src: Placement,
     options: CastOptions,
     *,
     is_cpu: bool = False,
-    factors: tuple[Operand, ...] = (),
+    factors: tuple[Placement, ...] = (),
 ) -> tuple[Launch, ...]:
     """The launches that copy `src` to `dst`, in any order. The two must not overlap.
 

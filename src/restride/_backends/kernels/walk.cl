@@ -29,6 +29,12 @@ typedef struct {
   Digit digits[MOST_DIGITS];
 } Walk;
 
+// Where the arrays start in their buffers. Kept out of the walk, so that one walk serves them all.
+typedef struct {
+  i64 dst, src;
+  IF_SCALED(i64 scale, shift;)
+} Offsets;
+
 typedef struct {
   i64 dst, src;
   u32 width, height;  // along x and y; smaller at the edges
@@ -37,7 +43,8 @@ typedef struct {
 
 #define COPY_KERNEL(name)                                                  \
   KERNEL void name(GLOBAL u8* RESTRICT dst, GLOBAL const u8* RESTRICT src, \
-                   IF_SCALED(GLOBAL const u8* RESTRICT table, ) const Walk walk)
+                   IF_SCALED(GLOBAL const u8* RESTRICT table, ) const Walk walk,  \
+                   const Offsets offsets)
 
 // In a kernel, the factors of the element at (x, y) in a block.
 #define FACTORS(block, x, y) read_factors(IF_SCALED(table, ) &walk, block, x, y)
@@ -72,9 +79,12 @@ INLINE u32 take_digit(Block* block, u32* number, Digit digit) {
   return index;
 }
 
-INLINE Block locate(const Walk* walk, u32 number) {
-  Block block = {walk->dst_offset, walk->src_offset, 0, 0,
-                 IF_SCALED(walk->scale_offset, walk->shift_offset)};
+INLINE Block locate(const Walk* walk, Offsets offsets, u32 number) {
+  Block block;
+  block.dst = offsets.dst + walk->dst_offset;
+  block.src = offsets.src + walk->src_offset;
+  IF_SCALED(block.scale = offsets.scale + walk->scale_offset;)
+  IF_SCALED(block.shift = offsets.shift + walk->shift_offset;)
   const u32 x = take_digit(&block, &number, walk->digits[0]) * walk->x.block;
   const u32 y = take_digit(&block, &number, walk->digits[1]) * walk->y.block;
   NO_UNROLL for (u32 i = 2; i < walk->rank; ++i) take_digit(&block, &number, walk->digits[i]);

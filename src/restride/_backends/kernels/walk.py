@@ -15,6 +15,14 @@ def most_digits(is_scaled: bool) -> int:
     return 20 if is_scaled else 32
 
 
+_OFFSETS = {count: struct.Struct(f"<{count}q") for count in (2, 4)}
+
+
+def pack_offsets(offsets: tuple[int, ...]) -> bytes:
+    """The `Offsets` struct of walk.cl: dst and src, then scale and shift if the program scales."""
+    return _OFFSETS[len(offsets)].pack(*offsets)
+
+
 class Axis(NamedTuple):
     extent: int
     dst_stride: int

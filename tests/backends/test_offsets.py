@@ -1,0 +1,34 @@
+"""One prepared program serves an array at any offset."""
+
+import numpy as np
+import pytest
+from support.cuda import cuda_devices
+from support.devices import opencl_devices, values
+
+import restride as rs
+from restride._runtime.device import context_of
+
+
+@pytest.fixture(
+    params=[opencl_devices, pytest.param(cuda_devices, marks=[pytest.mark.cuda, pytest.mark.slow])]
+)
+def device(request):
+    return request.param()[0]
+
+
+@pytest.mark.parametrize("is_scaled", [False, True])
+def test_copies_into_many_slots_share_their_programs(device, monkeypatch, is_scaled):
+    backend, prepared = context_of(device).backend, []
+    prepare = backend.prepare
+    monkeypatch.setattr(
+        backend, "prepare", lambda *given: prepared.append(given) or prepare(*given)
+    )
+    data = np.random.default_rng(0).integers(256, size=(200, 3, 7), dtype="u1")
+    scale, shift = np.arange(21, dtype="f4").reshape(7, 3), np.arange(3, dtype="f4")
+    options = {"scale": scale, "shift": shift} if is_scaled else {}
+    source, slots = rs.asarray(data, device=device), rs.empty((200, 7, 3), "f4", device=device)
+    for index in range(200):
+        rs.copyto(slots[index], source[index].transpose(), **options)
+    expected = data.transpose(0, 2, 1)
+    assert np.array_equal(values(slots), expected * scale + shift if is_scaled else expected)
+    assert 0 < len(prepared) <= 16

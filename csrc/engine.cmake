@@ -12,7 +12,7 @@ if(RESTRIDE_WERROR)
   list(APPEND warnings -Werror)
 endif()
 
-file(GLOB engine_sources CONFIGURE_DEPENDS ${csrc}/copy/*.cpp)
+file(GLOB engine_sources CONFIGURE_DEPENDS ${csrc}/copy/*.cpp ${csrc}/platform/*.cpp)
 file(GLOB memory_sources CONFIGURE_DEPENDS ${csrc}/memory/*.cpp)
 add_library(engine STATIC ${engine_sources} ${memory_sources})
 target_include_directories(engine PUBLIC ${csrc})

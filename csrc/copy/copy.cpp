@@ -6,8 +6,9 @@
 
 #include "copy/run_boxes.h"
 #include "copy/run_matrix.h"
-#include "copy/thread_pool.h"
 #include "memory/host_pool.h"
+#include "platform/processor.h"
+#include "platform/thread_pool.h"
 
 namespace restride {
 namespace {
@@ -79,7 +80,8 @@ void Copy::run(char* dst, const char* src, const char* scale, const char* shift)
   const DefaultFloatMode mode;
   dst += layout_.origin.dst;
   src += layout_.origin.src;
-  switch (route()) {
+  if (dst == src && cast_.empty()) return;
+  switch (dst == src ? Route::Tiled : route()) {
     case Route::Dense:
       return cast_.empty() ? void(std::memcpy(dst, src, units_)) : cast_.run(dst, src, units_);
     case Route::Small:

@@ -5,8 +5,8 @@
 
 #include "copy/cast_chain.h"
 #include "copy/layout.h"
-#include "copy/processor.h"
 #include "copy/task.h"
+#include "copy/tuning.h"
 
 namespace restride {
 
@@ -30,8 +30,8 @@ class Copy {
   // Bytes read and written.
   Size traffic() const { return units_ * (layout_.unit.src + layout_.unit.dst); }
 
-  // The two sides must share no byte, nor may two elements of the destination. Throws
-  // std::bad_alloc, before it writes anything.
+  // The two sides must share no byte, unless the copy `is_in_place`. Nor may two elements of the
+  // destination. Throws std::bad_alloc, before it writes anything.
   void run(char* dst, const char* src, const char* scale = nullptr,
            const char* shift = nullptr) const;
 

@@ -84,4 +84,10 @@ bool are_apart(const Layout& layout, const char* dst, const char* src) {
   return dst_high <= src_low || src_high <= dst_low;
 }
 
+bool is_in_place(const Layout& layout, const char* dst, const char* src) {
+  const auto is_shared = [](const Axis& axis) { return axis.src == axis.dst; };
+  return dst + layout.origin.dst == src + layout.origin.src && layout.unit.src == layout.unit.dst &&
+         std::all_of(layout.axes.begin(), layout.axes.end(), is_shared);
+}
+
 }  // namespace restride

@@ -59,4 +59,8 @@ bool has_distinct_destination(const Layout& layout);
 // A quick proof that the two sides share no byte. False means "not sure".
 bool are_apart(const Layout& layout, const char* dst, const char* src);
 
+// True if each element of the destination is the very bytes of its own source element, as in
+// `x *= 2`. The engine takes such a copy with no temporary, if the destination is distinct.
+bool is_in_place(const Layout& layout, const char* dst, const char* src);
+
 }  // namespace restride

@@ -9,7 +9,7 @@
 #include <string>
 
 #include "copy/layout.h"
-#include "copy/processor.h"
+#include "copy/tuning.h"
 
 namespace restride {
 

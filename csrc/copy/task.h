@@ -2,7 +2,7 @@
 #pragma once
 
 #include "copy/cast_chain.h"
-#include "copy/processor.h"
+#include "copy/tuning.h"
 
 namespace restride {
 

@@ -6,7 +6,7 @@
 #include <atomic>
 #include <optional>
 
-#include "copy/thread_pool.h"
+#include "platform/thread_pool.h"
 #include "python/bindings.h"
 
 namespace restride::python {

@@ -222,3 +222,18 @@ def test_transposes_that_narrow_first(engine, arenas):
         layouts = strides_of(src), strides_of(np.empty(src.shape, target))
         plans.append(check_copy(engine, rng, arenas, src.shape, *layouts, long_runs))
     assert sum("narrowed" in plan for plan in plans) >= 15
+
+
+def test_scaling_in_place_touches_each_element_once(engine, arenas):
+    rng = np.random.default_rng(14)
+    for _ in range(150):
+        dtype = np.dtype(rng.choice(["f4", "f4", "f8", "f2", "u1", "i2", "i8", ">f4"]))
+        shape = random_shape(rng, 30_000)
+        layout = random_layout(rng, shape, dtype, may_repeat=False)
+        _, values = arenas[0].place(rng, shape, *layout)
+        factors = {"scale": random_factor(rng, shape), "shift": 3.0}
+        expected, tuning = np.empty_like(values), random_tuning(rng)
+        engine.copyto(expected, values, **factors)
+        with tuned(**tuning):
+            engine.copyto(values, values, **factors)
+        assert_same_values(values.ravel(), expected.ravel(), f"{shape} {layout} {tuning}")

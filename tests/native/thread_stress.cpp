@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "copy/copy.h"
-#include "copy/thread_pool.h"
 #include "memory/host_pool.h"
+#include "platform/thread_pool.h"
 
 using namespace restride;
 

@@ -1,4 +1,4 @@
-#include "copy/thread_pool.h"
+#include "platform/thread_pool.h"
 
 #include <pthread.h>
 #include <signal.h>

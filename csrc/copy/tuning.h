@@ -1,4 +1,4 @@
-// What this processor offers, and the sizes that the planner derives from it.
+// The kernels that this processor can run, and the sizes that the planner derives from it.
 #pragma once
 
 #include <string_view>
@@ -54,8 +54,5 @@ inline constexpr TuningField kTuningFields[] = {
 };
 
 Tuning detect_tuning();
-
-// CPUs that the calling thread may run on.
-int available_cpus();
 
 }  // namespace restride

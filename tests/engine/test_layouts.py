@@ -232,7 +232,7 @@ def test_scaling_in_place_touches_each_element_once(engine, arenas):
         layout = random_layout(rng, shape, dtype, may_repeat=False)
         _, values = arenas[0].place(rng, shape, *layout)
         factors = {"scale": random_factor(rng, shape), "shift": 3.0}
-        expected, tuning = np.empty_like(values), random_tuning(rng)
+        expected, tuning = np.empty(shape, dtype.newbyteorder("=")), random_tuning(rng)
         engine.copyto(expected, values, **factors)
         with tuned(**tuning):
             engine.copyto(values, values, **factors)

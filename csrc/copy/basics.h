@@ -32,12 +32,17 @@ enum class Scalar : int {
   E4m3fnuz,
   E5m2,
   E5m2fnuz,
+  E2m1fn,
+  E8m0fnu,
+  Int4,
+  Uint4,
   Complex64,
   Complex128,
   Bytes,  // opaque: can be moved, never cast
 };
 
 constexpr int kMachineScalars = 11;  // Bool to Float64: what the processor casts by itself
+constexpr int kNarrowScalars = 4;    // E2m1fn to Uint4
 constexpr int kScalars = static_cast<int>(Scalar::Bytes);
 
 struct ElementType {

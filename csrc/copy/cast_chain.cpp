@@ -19,7 +19,10 @@ constexpr double kPastShorts = 1 << 17;  // a clamp that changes no 8- or 16-bit
 int index_of(Scalar scalar) { return static_cast<int>(scalar); }
 bool is_complex(Scalar s) { return s == Scalar::Complex64 || s == Scalar::Complex128; }
 bool is_small_float(Scalar s) { return s >= Scalar::Float16 && s <= Scalar::E5m2fnuz; }
-bool is_float(Scalar s) { return s >= Scalar::Float32 && s <= Scalar::E5m2fnuz; }
+bool is_float(Scalar s) { return s >= Scalar::Float32 && s <= Scalar::E8m0fnu; }
+bool is_narrow(Scalar s) { return s >= Scalar::E2m1fn && s <= Scalar::Uint4; }
+int narrow_index_of(Scalar s) { return index_of(s) - index_of(Scalar::E2m1fn); }
+Scalar byte_for(Scalar nibble) { return nibble == Scalar::Int4 ? Scalar::Int8 : Scalar::Uint8; }
 
 Scalar real_type_of(Scalar scalar) {
   if (scalar == Scalar::Complex64) return Scalar::Float32;
@@ -96,6 +99,33 @@ void CastChain::add_swap(ElementType type, const CastKernels& kernels) {
 
 void CastChain::add_real_cast(Scalar from, Scalar to, Size parts, CastOptions options,
                               const CastKernels& kernels) {
+  if (is_narrow(from)) {
+    add(kernels.widen[narrow_index_of(from)], parts);
+    from = is_float(from) ? Scalar::Bfloat16 : byte_for(from);
+  }
+  if (!is_narrow(to)) return add_common_cast(from, to, parts, options, kernels);
+  if (!is_float(to)) {
+    add_common_cast(from, byte_for(to), parts, options, kernels);
+    const bool clamps = options.saturate || options.factor_size || is_float(from);
+    return add(kernels.narrow[clamps][narrow_index_of(to)], parts);
+  }
+  const bool is_wide = options.factor_size == 8 ||
+                       (from >= Scalar::Int32 && from <= Scalar::Uint64) || from == Scalar::Float64;
+  if (options.factor_size || !is_wide) {
+    const Scalar work = is_wide ? Scalar::Float64 : Scalar::Float32;
+    add_common_cast(std::exchange(from, work), work, parts, {false, false, options.factor_size},
+                    kernels);
+  }
+  if (from == Scalar::Float64 && to == Scalar::E8m0fnu)
+    return add(kernels.float64_to_e8m0[options.saturate], parts);
+  if (is_wide) add(kernels.to_odd_float32[index_of(from)], parts);
+  add(kernels.narrow[options.saturate][narrow_index_of(to)], parts);
+}
+
+// Adds nothing if there is nothing to do.
+void CastChain::add_common_cast(Scalar from, Scalar to, Size parts, CastOptions options,
+                                const CastKernels& kernels) {
+  if (from == to && !options.factor_size && !(options.saturate && is_float(to))) return;
   constexpr Scalar kSingle = Scalar::Float32;
   const auto is_small = [&](Scalar s) {
     return kernels.small[index_of(s)][index_of(s)] != nullptr;

@@ -35,6 +35,8 @@ class CastChain {
   void add_swap(ElementType type, const CastKernels& kernels);
   void add_real_cast(Scalar from, Scalar to, Size parts, CastOptions options,
                      const CastKernels& kernels);
+  void add_common_cast(Scalar from, Scalar to, Size parts, CastOptions options,
+                       const CastKernels& kernels);
   void run_blocks(char* dst, const char* src, Size count, Leads leads, Factors scale,
                   Factors shift) const;
 

@@ -68,6 +68,9 @@ struct CastKernels {
   CastKernel scale_as_float64[kMachineScalars];
   // [from][to], for the types but bool that float32 holds exactly. They apply all the operands.
   CastKernel small[kScalars][kScalars];
+  // To and from a narrow type's carrier: bfloat16 and float32 for a float, a byte for an integer.
+  CastKernel widen[kNarrowScalars], narrow[2][kNarrowScalars];  // [saturate]
+  CastKernel float64_to_e8m0[2];  // by way of float32, tiny values would be zero, and so NaN
   // These come in pairs: float32, float64.
   CastKernel clamp[2], round_to_nearest[2], real_part[2], add_imaginary[2], complex_to_bool[2];
   CastKernel swap_bytes[3];  // 2, 4 and 8 bytes

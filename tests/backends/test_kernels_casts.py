@@ -10,6 +10,7 @@ from support.oracle import (
     assert_same_values,
     expected_cast,
     is_float,
+    is_integer,
     magnitudes_and_midpoints,
     swapped,
 )
@@ -123,7 +124,7 @@ def test_every_cast(any_cast, origin):
     values = samples(origin)
     for target in ENGINE_DTYPES:
         for options in OPTIONS:
-            if options.round_to_nearest and target.kind not in "iu":
+            if options.round_to_nearest and not is_integer(target):
                 continue
             expected = host_cast(values, target, options)
             assert_same_values(any_cast(values, target, options), expected, f"{target}, {options}")

@@ -11,11 +11,12 @@ from support.oracle import (
     assert_same_values,
     expected_cast,
     is_float,
+    is_integer,
     magnitudes_and_midpoints,
     swapped,
 )
 
-from restride._core.dtypes import ENGINE_DTYPES
+from restride._core.dtypes import ENGINE_DTYPES, NARROW_DTYPES
 
 pytestmark = pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning")
 
@@ -28,8 +29,9 @@ def boundaries_of(target):
     common = [powers, powers - 1, powers - 0.5, np.arange(0, 300, 0.5), [0, 1e-320, 1e300, np.inf]]
     if target in SMALL_FLOATS:
         return np.concatenate([*common, *magnitudes_and_midpoints(target)])
-    if target.kind in "iu":
-        return np.concatenate([*common, np.arange(0.5, min(np.iinfo(target).max, 65536) + 2)])
+    if is_integer(target):
+        highest = min(ml_dtypes.iinfo(target).max, 65536)
+        return np.concatenate([*common, np.arange(0.5, highest + 2)])
     # Too many to list: in each binade, the first, last and some random ties of both widths.
     rng = np.random.default_rng(0)
     for bits in (23, 52):
@@ -62,7 +64,7 @@ def samples(source, target):
 
 def options_for(source, target):
     roundings = ["trunc"]
-    if source.kind not in "biu" and target.kind in "iu":
+    if source.kind not in "biu" and is_integer(target):
         roundings.append("nearest")
     return [{"saturate": s, "rounding": r} for s in (False, True) for r in roundings]
 
@@ -104,8 +106,27 @@ def test_either_byte_order(engine, source):
 @pytest.mark.parametrize("target", SMALL_FLOATS, ids=str)
 def test_the_oracle_agrees_with_numpy_and_ml_dtypes(target):
     values = samples(np.dtype("float32"), target)
+    if target == "float4_e2m1fn":  # ml_dtypes makes the sign of a zero depend on the NaN's
+        values = np.where(np.isnan(values), np.float32("nan"), values)
     with np.errstate(all="ignore"):
         assert_same_values(expected_cast(values, target), values.astype(target))
+
+
+@pytest.mark.parametrize("narrow", NARROW_DTYPES, ids=str)
+def test_narrow_types_keep_the_values_that_ml_dtypes_gives(engine, narrow):
+    codes = all_values(narrow)
+    numbers = np.arange(-300, 300)
+    for other in ENGINE_DTYPES:
+        with np.errstate(all="ignore"):
+            ways = [(codes, other), (numbers.astype(other), narrow)]
+            for values, target in ways:
+                if is_integer(target) and not is_integer(values.dtype):
+                    limits, exact = ml_dtypes.iinfo(target), values.astype("c16").real
+                    values = values[(exact >= limits.min) & (exact < limits.max)]
+                values = values[~np.isnan(values.astype("c16"))]
+                result = np.zeros(values.shape, target)
+                engine.copyto(result, values)
+                assert_same_values(result, values.astype(target), f"{values.dtype} to {target}")
 
 
 @pytest.mark.parametrize(
@@ -122,6 +143,13 @@ def test_the_oracle_agrees_with_numpy_and_ml_dtypes(target):
         ([300, -1], "i4", "u1", {}, [44, 255]),
         ([300, -1], "i4", "u1", {"saturate": True}, [255, 0]),
         ([np.inf, np.nan], "f2", "f2", {"saturate": True}, [65504, np.nan]),
+        ([9, -9.5, np.nan, 2.5], "f4", "int4", {"rounding": "nearest"}, [7, -8, 0, 2]),
+        ([17, -1], "i4", "uint4", {}, [1, 15]),
+        ([17, -1], "i4", "uint4", {"saturate": True}, [15, 0]),
+        ([1, 2, 3], "u1", "int4", {"scale": 4, "shift": -3}, [1, 5, 7]),
+        ([5 + 2**-40, 100, np.nan], "f8", "float4_e2m1fn", {}, [6, 6, -0.0]),
+        ([3, 1e-300, 0, -1], "f8", "float8_e8m0fnu", {}, [4, 2.0**-127, np.nan, np.nan]),
+        ([0, np.inf], "f4", "float8_e8m0fnu", {"saturate": True}, [2.0**-127, 2.0**127]),
     ],
 )
 def test_values_that_other_libraries_get_wrong(engine, values, source, target, options, expected):

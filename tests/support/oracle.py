@@ -8,9 +8,16 @@ import numpy as np
 # Wide enough to hold every source value exactly, on x86-64 and on aarch64 Linux.
 EXACT = np.longdouble
 
+NIBBLE_INTEGERS = (np.dtype("int4"), np.dtype("uint4"))
+E2M1, E8M0 = np.dtype("float4_e2m1fn"), np.dtype("float8_e8m0fnu")
+
 
 def is_float(dtype):
-    return dtype.kind in "fV"
+    return dtype.kind in "fV" and dtype not in NIBBLE_INTEGERS
+
+
+def is_integer(dtype):
+    return dtype.kind in "iu" or dtype in NIBBLE_INTEGERS
 
 
 def all_values(dtype):
@@ -33,9 +40,9 @@ def native(array):
 def magnitudes_and_midpoints(dtype):
     """A small float's magnitudes by code, with the one that overflows; and the ties between."""
     with np.errstate(invalid="ignore"):
-        values = all_values(dtype)[: 256**dtype.itemsize // 2].astype("float64")
-    values = values[np.isfinite(values)]
-    values = np.append(values, 2 * values[-1] - values[-2])
+        values = all_values(dtype).astype("float64")
+    values = values[np.isfinite(values) & ~np.signbit(values)]
+    values = np.append(values, 2 * values[-1] - (0 if dtype == E8M0 else values[-2]))
     return values, (values[:-1] + values[1:]) / 2
 
 
@@ -54,6 +61,9 @@ def expected_cast(array, dtype, saturate=False, rounding="trunc", scale=None, sh
                 array = array * expected_cast(np.asarray(scale), work)
             if shift is not None:
                 array = array + expected_cast(np.asarray(shift), work)
+        is_nibble = dtype in NIBBLE_INTEGERS or (dtype == E2M1 and not saturate)
+        if is_nibble and array.dtype == dtype:
+            return array.copy()  # with any bits that the type does not use
         if dtype.kind == "c":
             part = np.dtype(f"f{dtype.itemsize // 2}")
             result = np.zeros(array.shape, dtype)
@@ -63,6 +73,8 @@ def expected_cast(array, dtype, saturate=False, rounding="trunc", scale=None, sh
             return result
         if array.dtype.kind == "b":
             array = (array.view("uint8") != 0).astype("uint8")
+        elif array.dtype in NIBBLE_INTEGERS:
+            array = array.astype("int8")
         elif is_float(array.dtype) and array.itemsize < 4:
             array = array.astype("float32")
         if dtype.kind == "b":
@@ -74,13 +86,14 @@ def expected_cast(array, dtype, saturate=False, rounding="trunc", scale=None, sh
 
 def _to_integer(array, dtype, saturate, rounding):
     if array.dtype.kind in "iu" and not saturate:
-        return array.astype(dtype)
+        return (array.astype("int8") if dtype in NIBBLE_INTEGERS else array).astype(dtype)
     if array.dtype.kind == "f":
         array = np.where(
             np.isnan(array), 0, (np.rint if rounding == "nearest" else np.trunc)(array)
         )
-    limits = np.iinfo(dtype)
-    return np.clip(array.astype(EXACT), EXACT(limits.min), EXACT(limits.max)).astype(dtype)
+    limits = ml_dtypes.iinfo(dtype)
+    clamped = np.clip(array.astype(EXACT), EXACT(limits.min), EXACT(limits.max))
+    return (clamped.astype("int8") if dtype in NIBBLE_INTEGERS else clamped).astype(dtype)
 
 
 def _to_float(array, dtype, saturate):
@@ -93,6 +106,9 @@ def _to_float(array, dtype, saturate):
     values, midpoints = magnitudes_and_midpoints(dtype)
     below = np.searchsorted(midpoints, np.abs(exact), "left")
     above = np.searchsorted(midpoints, np.abs(exact), "right")
+    if dtype == E8M0:
+        codes = np.minimum(np.where(exact > 0, above, 0 if saturate else 255), 255 - saturate)
+        return np.where(np.isnan(exact), 255, codes).astype("uint8").view(dtype)
     nearest = values[np.where(below % 2 == 0, below, above)]
     nearest = np.where(nearest > largest, largest if saturate else np.inf, nearest)
     signed = np.where(np.isnan(exact), np.nan, np.where(np.signbit(exact), -nearest, nearest))

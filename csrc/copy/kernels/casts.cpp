@@ -1,5 +1,6 @@
 // The casts of one instruction set, which the build names in RESTRIDE_ISA.
 #include "copy/kernels/machine_cast.h"
+#include "copy/kernels/narrow_cast.h"
 #include "copy/kernels/small_cast.h"
 
 namespace restride {
@@ -62,11 +63,28 @@ constexpr void add_float_steps(CastKernels& kernels, int index) {
   kernels.complex_to_bool[index] = complex_to_bools<T>;
 }
 
+constexpr void add_narrow_casts(CastKernels& kernels) {
+  enum { kE2m1, kE8m0, kInt4, kUint4 };
+  kernels.widen[kE2m1] = map_values<u16, u8, widen_e2m1>;
+  kernels.widen[kE8m0] = map_values<u16, u8, widen_e8m0>;
+  kernels.widen[kInt4] = map_values<i8, u8, widen_int4>;
+  kernels.widen[kUint4] = map_values<u8, u8, low_nibble>;
+  kernels.narrow[0][kE2m1] = kernels.narrow[1][kE2m1] = map_values<u8, float, to_e2m1>;
+  kernels.narrow[0][kE8m0] = map_values<u8, float, to_e8m0<float, false>>;
+  kernels.narrow[1][kE8m0] = map_values<u8, float, to_e8m0<float, true>>;
+  kernels.narrow[0][kInt4] = kernels.narrow[0][kUint4] = kernels.widen[kUint4];
+  kernels.narrow[1][kInt4] = map_values<u8, i8, clamp_to_int4>;
+  kernels.narrow[1][kUint4] = map_values<u8, u8, clamp_to_uint4>;
+  kernels.float64_to_e8m0[0] = map_values<u8, double, to_e8m0<double, false>>;
+  kernels.float64_to_e8m0[1] = map_values<u8, double, to_e8m0<double, true>>;
+}
+
 constexpr CastKernels all_casts() {
   CastKernels kernels{};
   add_machine_casts<Flag, i8, u8, i16, u16, i32, u32, i64, u64, float, double>(kernels);
   add_small_casts<i8, u8, i16, u16, float, Float16, Bfloat16, E4m3fn, E4m3fnuz, E5m2, E5m2fnuz>(
       kernels);
+  add_narrow_casts(kernels);
   add_float_steps<float>(kernels, 0);
   add_float_steps<double>(kernels, 1);
   kernels.swap_bytes[0] = map_values<u16, u16, swap16>;

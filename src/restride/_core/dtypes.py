@@ -14,9 +14,13 @@ ENGINE_DTYPES: tuple[DType, ...] = tuple(
         *("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"),
         *("float32", "float64", "float16", "bfloat16"),
         *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"),
+        *("float4_e2m1fn", "float8_e8m0fnu", "int4", "uint4"),
         *("complex64", "complex128"),
     )
 )
+
+# Codes and scales of quantised arrays. They mean little alone, so files keep them as they are.
+NARROW_DTYPES = ENGINE_DTYPES[-6:-2]
 
 # `long` and `long long` are equal dtypes with different type numbers.
 SCALAR_OF_TYPE_NUMBER: dict[int, int] = {

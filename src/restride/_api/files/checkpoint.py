@@ -13,14 +13,14 @@ from restride._api.files.dense_file import DenseFile
 from restride._api.files.formats import refuse_foreign
 from restride._api.files.input_file import InputFile, open_input
 from restride._api.files.safetensors import Entry, Header, parse_json, read_header, shown
-from restride._core.dtypes import ENGINE_DTYPES, DType
+from restride._core.dtypes import ENGINE_DTYPES, NARROW_DTYPES, DType
 
 MAX_INDEX_BYTES = 2**26
 
 _NOT_A_FILE = (errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 
 # Those that Restride casts. F4, F6 and F8_E8M0 only mean something together with other tensors.
-FLOATS = [dtype for dtype in ENGINE_DTYPES if "float" in dtype.name]
+FLOATS = [dtype for dtype in ENGINE_DTYPES if "float" in dtype.name and dtype not in NARROW_DTYPES]
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from restride._core.dtypes import DType
 
 # The enumerations of number.cl.
 BOOL, SIGNED, UNSIGNED, FLOAT = range(4)
-IEEE, FINITE, UNSIGNED_ZERO = range(3)
+IEEE, FINITE, UNSIGNED_ZERO, NO_SPECIALS, POWER_OF_TWO = range(5)
 
 # Fraction bits, exponent bias and special values.
 _FLOATS = {
@@ -22,6 +22,7 @@ _FLOATS = {
     "float8_e4m3fnuz": (3, 8, UNSIGNED_ZERO),
     "float8_e5m2": (2, 15, IEEE),
     "float8_e5m2fnuz": (2, 16, UNSIGNED_ZERO),
+    "float8_e8m0fnu": (0, 127, POWER_OF_TWO),
 }
 
 
@@ -33,6 +34,7 @@ class Format(NamedTuple):
     specials: int = IEEE
     is_complex: bool = False
     is_swapped: bool = False  # big-endian: devices are little-endian
+    padding: int = 0  # high bits of the width that hold nothing
 
     @property
     def parts(self) -> int:
@@ -51,8 +53,17 @@ class Format(NamedTuple):
         return self.kind in (SIGNED, UNSIGNED)
 
 
+_NIBBLES = {
+    "int4": Format(SIGNED, 8, padding=4),
+    "uint4": Format(UNSIGNED, 8, padding=4),
+    "float4_e2m1fn": Format(FLOAT, 8, 1, 1, NO_SPECIALS, padding=4),
+}
+
+
 def format_of(dtype: DType) -> Format:
     """For an engine dtype."""
+    if dtype.kind == "V" and dtype.type.__name__ in _NIBBLES:
+        return _NIBBLES[dtype.type.__name__]
     is_complex = dtype.kind == "c"
     width = dtype.itemsize * (4 if is_complex else 8)
     is_swapped = width > 8 and not dtype.isnative

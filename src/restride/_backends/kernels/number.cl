@@ -8,11 +8,13 @@ enum {
   IEEE,           // infinities and NaNs in the top exponent
   FINITE,         // no infinities; all ones is NaN
   UNSIGNED_ZERO,  // no infinities; negative zero is NaN
+  NO_SPECIALS,    // overflow clamps, and NaN gives negative zero
+  POWER_OF_TWO,   // an exponent alone, so no sign and no zero; all ones is NaN
 };
 
 // As `Format` in formats.py. The width is that of one part of a complex number.
 typedef struct {
-  int kind, width, fraction, bias, specials, is_complex, is_swapped;
+  int kind, width, fraction, bias, specials, is_complex, is_swapped, padding;
 } Format;
 
 typedef struct {
@@ -54,6 +56,7 @@ INLINE u32 overflow_code(Format format) {
 
 // From a float of at most 32 bits. Exact.
 INLINE u32 decode_float32(u32 code, Format from) {
+  if (from.specials == POWER_OF_TWO) return code << 23 | (code == 0 || code == 255 ? 1u << 22 : 0);
   if (from.bias == 127) return code << (32 - from.width);
   const u32 sign = 1u << (from.width - 1), magnitude = code & (sign - 1);
   const float last_place = float_of((u32)(128 - from.bias - from.fraction) << 23);
@@ -68,11 +71,18 @@ INLINE u32 decode_float32(u32 code, Format from) {
   return bits | ((code & sign) << (32 - from.width));
 }
 
+// A tie goes up.
+INLINE u32 encode_power_of_two(u32 bits, int saturate) {
+  if ((bits & ~SIGN32) > INFINITY32 || (!saturate && (int)bits <= 0)) return 255;
+  return (int)bits < 0x600000 ? 0 : LESSER((bits + (1u << 22)) >> 23, saturate ? 254u : 255u);
+}
+
 // To a float of at most 32 bits.
 INLINE u32 encode_float32(u32 bits, Format to, int saturate) {
+  if (to.specials == POWER_OF_TWO) return encode_power_of_two(bits, saturate);
   const u32 magnitude = bits & ~SIGN32, overflow = overflow_code(to);
   const u32 sign = (bits & SIGN32) >> (32 - to.width);
-  const u32 limit = saturate ? overflow - 1 : overflow;
+  const u32 limit = saturate || to.specials == NO_SPECIALS ? overflow - 1 : overflow;
   if (to.width == 32) return saturate && magnitude == INFINITY32 ? sign | limit : bits;
 
   // Below the smallest normal, each binade loses one more bit.
@@ -171,12 +181,13 @@ INLINE u64 integer_to_integer(u64 bits, Format from, Format to, int saturate) {
 }
 
 INLINE int is_nonzero(u64 bits, Format format) {
+  if (format.specials == POWER_OF_TWO) return 1;
   const int has_negative_zero = format.kind == FLOAT && format.specials != UNSIGNED_ZERO;
   return (has_negative_zero ? bits & ~((u64)1 << (format.width - 1)) : bits) != 0;
 }
 
 // `bits` has nothing above the source's width. The result may have, above the target's.
-INLINE u64 cast_part(u64 bits, Format from, Format to, int saturate, int nearest) {
+INLINE u64 cast_bits(u64 bits, Format from, Format to, int saturate, int nearest) {
   if (from.kind == BOOL) bits = bits != 0;
   if (to.kind == BOOL) return (u64)is_nonzero(bits, from);
   if (to.kind == FLOAT && to.width == 64) {
@@ -189,6 +200,15 @@ INLINE u64 cast_part(u64 bits, Format from, Format to, int saturate, int nearest
     return float64_to_integer(to_float64(bits, from, to), to, nearest);
   }
   return float32_to_integer(decode_float32((u32)bits, from), to, nearest);
+}
+
+// A four-bit type has the low half of a byte. As in ml_dtypes, a float's high half is its sign too.
+INLINE u64 cast_part(u64 bits, Format from, Format to, int saturate, int nearest) {
+  if (from.padding) bits = (bits & 15) | (from.kind == FLOAT && bits > 15 ? 8 : 0);
+  from.width -= from.padding;
+  to.width -= to.padding;
+  const u64 result = cast_bits(bits, from, to, saturate, nearest);
+  return to.padding ? result & 15 : result;
 }
 
 INLINE u32 swap32(u32 x) {

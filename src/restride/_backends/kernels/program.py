@@ -6,7 +6,14 @@ from collections.abc import Hashable
 from importlib import resources
 from typing import NamedTuple
 
-from restride._backends.kernels.formats import BOOL, FLOAT, Format, format_of, word_format
+from restride._backends.kernels.formats import (
+    BOOL,
+    FLOAT,
+    POWER_OF_TWO,
+    Format,
+    format_of,
+    word_format,
+)
 from restride._backends.kernels.walk import most_digits
 from restride._core.casting import CastOptions
 from restride._core.dtypes import DType, is_engine_dtype, is_plain
@@ -73,15 +80,19 @@ def choose_scaling_program(
 
 
 def _can_saturate(dst: Format, src: Format) -> bool:
+    if dst.specials == POWER_OF_TWO:  # even zero is out of its range
+        return True
     if BOOL in (dst.kind, src.kind):
         return False
     if dst.kind == FLOAT:
         return src.kind == FLOAT or dst.bias < 127
-    return src.is_integer and (dst.kind != src.kind or dst.width < src.width)
+    return src.is_integer and (
+        dst.kind != src.kind or dst.width - dst.padding < src.width - src.padding
+    )
 
 
 def _has_same_bits(dst: Format, src: Format) -> bool:
-    if dst.is_integer and src.is_integer:
+    if dst.is_integer and src.is_integer and not dst.padding:
         return dst._replace(kind=src.kind) == src
     return dst == src
 

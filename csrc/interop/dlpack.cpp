@@ -277,22 +277,11 @@ PyObject* from_capsule(PyObject*, PyObject* args) {
                       request.subject, capsule);
 }
 
-// Null unless the capsule has a version that we know.
-const ExchangeApi* find_api(PyObject* table) {
-  if (!PyCapsule_IsValid(table, ExchangeApi::kName)) return nullptr;
-  auto* api = static_cast<const ExchangeApi*>(PyCapsule_GetPointer(table, ExchangeApi::kName));
-  constexpr int kMostVersions = 16;  // ends a list that loops
-  for (int i = 0; i < kMostVersions && api && api->major != dlpack::kMajor; ++i) {
-    api = api->previous;
-  }
-  return api && api->major == dlpack::kMajor ? api : nullptr;
-}
-
 PyObject* current_stream(PyObject*, PyObject* args) {
   PyObject* table;
   int ordinal;
   if (!PyArg_ParseTuple(args, "Oi", &table, &ordinal)) return nullptr;
-  const ExchangeApi* const api = find_api(table);
+  const ExchangeApi* const api = find_exchange_api(table);
   if (!api || !api->current_stream) Py_RETURN_NONE;
   void* stream = nullptr;
   if (api->current_stream(dlpack::kCuda, ordinal, &stream) == 0) return PyLong_FromVoidPtr(stream);
@@ -303,7 +292,7 @@ PyObject* from_exchange_api(PyObject*, PyObject* const* args, Py_ssize_t count) 
   if (count != 4) return PyErr_Format(PyExc_TypeError, "expected 4 arguments");
   PyObject *const table = args[0], *const object = args[1];
   const Request request{args[2], args[3] == Py_True};
-  const ExchangeApi* const api = find_api(table);
+  const ExchangeApi* const api = find_exchange_api(table);
   if (!api || !api->export_object) Py_RETURN_NONE;
   Versioned* managed = nullptr;
   if (api->export_object(object, &managed) == 0 && managed) return read_managed(managed, request);
@@ -356,6 +345,16 @@ PyObject* set_dlpack_dtypes(PyObject*, PyObject* table) {
 }
 
 }  // namespace
+
+const ExchangeApi* find_exchange_api(PyObject* table) {
+  if (!PyCapsule_IsValid(table, ExchangeApi::kName)) return nullptr;
+  auto* api = static_cast<const ExchangeApi*>(PyCapsule_GetPointer(table, ExchangeApi::kName));
+  constexpr int kMostVersions = 16;  // ends a list that loops
+  for (int i = 0; i < kMostVersions && api && api->major != dlpack::kMajor; ++i) {
+    api = api->previous;
+  }
+  return api && api->major == dlpack::kMajor ? api : nullptr;
+}
 
 PyMethodDef dlpack_functions[] = {
     {"to_capsule", to_capsule, METH_VARARGS, nullptr},

@@ -58,8 +58,8 @@ struct ExchangeApi {
   const ExchangeApi* previous;
   void* allocate;  // another major version may differ from here on
   int (*export_object)(void* object, Versioned** out);
-  void* import_object;
-  void* describe_object;
+  int (*import_object)(Versioned* managed, void** out);
+  int (*describe_object)(void* object, Description* out);
   int (*current_stream)(std::int32_t device_type, std::int32_t device_id, void** out);
 };
 

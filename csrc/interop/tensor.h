@@ -1,6 +1,7 @@
 // The native base of `Tensor`: a layout over a storage. It never changes once made.
 #pragma once
 
+#include "interop/dlpack_abi.h"
 #include "interop/storage.h"
 
 namespace restride::interop {
@@ -42,6 +43,9 @@ PyObject* new_tensor(Storage* storage, const Layout& layout);
 
 // The buffer protocol, in ndarray.cpp.
 int get_buffer(Tensor* tensor, Py_buffer* buffer, int flags);
+
+// Null unless the capsule has a version that we know. In dlpack.cpp.
+const dlpack::ExchangeApi* find_exchange_api(PyObject* table);
 
 // A function that reads its own arguments: parsing a tuple would be a third of its cost.
 inline PyMethodDef fast_function(const char* name,

@@ -4,10 +4,14 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
-#include "python/bindings.h"
 #include "python/numpy_hook.h"
+#include "python/operand.h"
 
 namespace restride::python {
+
+// Python's header forgets the linkage before 3.13.
+extern "C" int PyTraceMalloc_Track(unsigned domain, std::uintptr_t block, size_t bytes);
+
 namespace {
 
 HookedAllocator pool_allocator = {
@@ -23,12 +27,13 @@ HookedAllocator pool_allocator = {
 
 PyDataMem_Handler pool_handler = {"restride", 1, pool_allocator.for_numpy()};
 
+PyObject* pool_capsule;  // set during the import
+
 // NumPy allocates from the pool while this lives, in this thread's context alone.
 class PoolScope {
  public:
   PoolScope() {
-    static PyObject* const capsule = PyCapsule_New(&pool_handler, "mem_handler", nullptr);
-    previous_ = nb::steal(PyDataMem_SetHandler(capsule));
+    previous_ = nb::steal(PyDataMem_SetHandler(pool_capsule));
     if (!previous_) throw nb::python_error();
   }
   ~PoolScope() { Py_XDECREF(PyDataMem_SetHandler(previous_.ptr())); }
@@ -75,7 +80,40 @@ PyObject* trim_pool(PyObject*, PyObject*) {
 
 }  // namespace
 
+void* allocate_result(size_t bytes) noexcept {
+  return pool_handler.allocator.malloc(pool_handler.allocator.ctx, bytes);
+}
+
+void release_result(void* block) noexcept {
+  pool_handler.allocator.free(pool_handler.allocator.ctx, block, 0);
+}
+
+// A PoolScope costs as much as a small copy. So the array is made over its memory, and then given
+// that memory as NumPy would have.
+PyObject* new_ndarray(Operand& array, Call& call) {
+  constexpr unsigned kTraceDomain = 389047;  // numpy.lib.tracemalloc_domain
+  const size_t bytes = std::max<Size>(array.nbytes(), 1);
+  array.data = static_cast<char*>(allocate_result(bytes));
+  if (!array.data) return nullptr;
+  if (array.count() == 0) std::fill_n(array.strides, array.ndim, 0);
+  Py_INCREF(array.dtype);
+  PyObject* const result =
+      PyArray_NewFromDescr(&PyArray_Type, array.dtype, array.ndim, array.shape, array.strides,
+                           array.data, NPY_ARRAY_WRITEABLE, nullptr);
+  if (!result) {
+    release_result(array.data);
+    throw Raised();
+  }
+  auto* const fields = reinterpret_cast<PyArrayObject_fields*>(result);
+  fields->flags |= NPY_ARRAY_OWNDATA;
+  fields->mem_handler = Py_NewRef(pool_capsule);
+  PyTraceMalloc_Track(kTraceDomain, reinterpret_cast<std::uintptr_t>(array.data), bytes);
+  return call.keep(result);
+}
+
 void bind_host_pool(nb::module_& module) {
+  pool_capsule = PyCapsule_New(&pool_handler, "mem_handler", nullptr);
+  if (!pool_capsule) throw nb::python_error();
   module.def("empty", empty);
   module.def("set_pool_limit", [](size_t bytes) { host_pool::set_idle_limit(bytes); });
   static PyMethodDef trim{"trim_pool", trim_pool, METH_NOARGS, nullptr};

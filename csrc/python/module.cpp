@@ -5,7 +5,10 @@ NB_MODULE(_native, module) {
   using namespace restride::python;
   if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
   bind_settings(module);
+  bind_operands(module);
+  bind_arguments(module);
   bind_copy(module);
+  bind_convert(module);
   bind_host_pool(module);
   bind_loan(module);
   bind_replay(module);

@@ -5,19 +5,13 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from restride._core._native import copy_if_plain
-from restride._core.casting import Casting, Rounding, cast_options, check_casting
-from restride._core.dtypes import as_dtype
-from restride._core.layout import Order, normalize_axes
+from restride._core._native import convert_if_plain, copy_if_plain
+from restride._core.casting import Casting, Rounding, cast_options
+from restride._core.layout import Order
 from restride._runtime.event import DONE, Event
-from restride._transfer.host import copy_into, dense_copy, scaling_of
 
 if TYPE_CHECKING:
     from restride._runtime.stream import Stream
-
-_PLAIN = frozenset({type(None), int, float, np.float32, np.float64, np.ndarray})  # as factors
 
 
 def convert(
@@ -44,22 +38,17 @@ def convert(
     x is anything that `asarray` takes. A PyTorch, JAX or CuPy array or a Tensor gives its own
     kind, and everything else a NumPy array. On a device the copy is queued, and the call returns.
     """
+    result = convert_if_plain(x, dtype, axes, order, scale, shift, saturate, rounding)
+    if result is not None:
+        return result
     options = cast_options(saturate, rounding, "convert")
-    if type(x) is not np.ndarray or type(scale) not in _PLAIN or type(shift) not in _PLAIN:
-        if isinstance(x, getattr(sys.modules.get("dask.array"), "Array", ())):
-            from restride._api import dask
+    if isinstance(x, getattr(sys.modules.get("dask.array"), "Array", ())):
+        from restride._api import dask
 
-            return dask.convert(
-                x, dtype, axes, order, scale, shift, saturate=saturate, rounding=rounding
-            )
-        return _any_array().convert(x, dtype, axes, order, options, scale, shift)
-    if axes is not None:
-        x = x.transpose(normalize_axes(axes, x.ndim, "convert"))
-    if dtype is not None:
-        dtype = as_dtype(dtype, "convert")
-    target = x.dtype if dtype is None else dtype
-    scaling = scaling_of(scale, shift, x.dtype, target, x.shape, "convert")
-    return dense_copy(x, dtype, order, options, "convert", scaling)
+        return dask.convert(
+            x, dtype, axes, order, scale, shift, saturate=saturate, rounding=rounding
+        )
+    return _any_array().convert(x, dtype, axes, order, options, scale, shift)
 
 
 def copyto(
@@ -91,15 +80,8 @@ def copyto(
     host memory that other code can reach is finished with first. `borrow=True` skips that, as a
     promise to leave such memory alone until the event is done.
     """
-    if stream is None and non_blocking is False and borrow is False:
-        if scale is None and shift is None:
-            if copy_if_plain(dst, src, casting, saturate, rounding):
-                return DONE
-        elif type(dst) is type(src) is np.ndarray and {type(scale), type(shift)} <= _PLAIN:
-            check_casting(casting, "copyto")
-            options = cast_options(saturate, rounding, "copyto")
-            scaling = scaling_of(scale, shift, src.dtype, dst.dtype, dst.shape, "copyto")
-            copy_into(dst, src, casting, options, "copyto", scaling)
+    if stream is None and non_blocking is False and borrow is False:  # noqa: SIM102
+        if copy_if_plain(dst, src, casting, saturate, rounding, scale, shift):
             return DONE
     api = _trees() if _is_tree(type(dst)) else _any_array()  # type: ignore[arg-type]
     job = api.job_of("copyto", casting, saturate, rounding, non_blocking, borrow)

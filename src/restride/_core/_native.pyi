@@ -20,10 +20,31 @@ def set_tuning(values: dict[str, int], /) -> None: ...
 
 # Copies
 
-def register_scalar(type_number: int, scalar: int, /) -> None: ...
+def register_scalar(dtype: np.dtype[Any], scalar: int, /) -> None: ...
 def allow_casts(casting: str, is_allowed: Sequence[bool], /) -> None: ...
+def set_dtype_names(table: dict[object, np.dtype[Any] | None], /) -> None: ...
+def convert_if_plain(
+    x: object,
+    dtype: object,
+    axes: object,
+    order: object,
+    scale: object,
+    shift: object,
+    saturate: object,
+    rounding: object,
+    /,
+) -> Any:
+    """The whole of `convert`, if a glance shows that the call is valid. Otherwise None."""
+
 def copy_if_plain(
-    dst: object, src: object, casting: object, saturate: object, rounding: object, /
+    dst: object,
+    src: object,
+    casting: object,
+    saturate: object,
+    rounding: object,
+    scale: object = None,
+    shift: object = None,
+    /,
 ) -> bool:
     """Copies if a glance shows that the call is valid and safe. Otherwise it touches nothing."""
 

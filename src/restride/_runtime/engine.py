@@ -8,10 +8,11 @@ import numpy as np
 
 from restride._core import _native
 from restride._core.casting import Casting, drops_imaginary_part
-from restride._core.dtypes import ENGINE_DTYPES, SCALAR_OF_TYPE_NUMBER
+from restride._core.dtypes import ENGINE_DTYPES, SCALAR_OF_TYPE_NUMBER, DType, as_dtype
 from restride._runtime.limits import cpu_limit, memory_limit
 
 _MOST_THREADS = 1024
+_MOST_DTYPE_NAMES = 1024
 _MOST_IDLE_BYTES = 4 << 30
 
 
@@ -31,9 +32,22 @@ def get_num_threads() -> int:
     return _native.threads()
 
 
+class _DtypeNames(dict[object, DType | None]):
+    """What each name, class or PyTorch dtype stands for. Native calls borrow from it."""
+
+    def __missing__(self, name: object) -> None:
+        is_name = isinstance(name, str | type) or type(name).__module__ == "torch"
+        if is_name and len(self) < _MOST_DTYPE_NAMES:
+            try:
+                self.setdefault(name, as_dtype(name, "convert"))
+            except TypeError:
+                self[name] = None
+
+
 def _register_dtypes() -> None:
-    for type_number, scalar in SCALAR_OF_TYPE_NUMBER.items():
-        _native.register_scalar(type_number, scalar)
+    for dtype in (*ENGINE_DTYPES, *map(np.dtype, np.typecodes["AllInteger"])):
+        _native.register_scalar(dtype, SCALAR_OF_TYPE_NUMBER[dtype.num])
+    _native.set_dtype_names(_DtypeNames())
     # The native fast path takes only casts that need neither an error nor a warning.
     rules: tuple[Casting, ...] = ("safe", "same_kind", "unsafe")
     for casting in rules:

@@ -1,0 +1,98 @@
+// What the functions that copy have in common: how they are called, and how they run.
+//
+// They are plain CPython functions: nanobind's dispatch would cost as much as a small copy. And no
+// destructor here touches Python. During exit, taking the GIL back ends a daemon thread by
+// unwinding it, and a destructor would turn that into an abort.
+#pragma once
+
+#include <new>
+#include <vector>
+
+#include "python/bindings.h"
+
+namespace restride::python {
+
+constexpr Size kLongCopy = 32 << 10;  // bytes of traffic that are worth releasing the GIL for
+
+// Thrown when a Python error is set.
+struct Raised {};
+
+inline PyObject* checked(PyObject* object) { return object ? object : throw Raised(); }
+
+// Owns references until it ends.
+class Call {
+ public:
+  Call() {}
+
+  // Takes a new reference over. Null means that a Python error is set.
+  PyObject* keep(PyObject* object) {
+    checked(object);
+    if (count_ < kFew) return few_[count_++] = object;
+    return more_.emplace_back(object);
+  }
+
+  void end() {
+    for (; !more_.empty(); more_.pop_back()) Py_DECREF(more_.back());
+    while (count_) Py_DECREF(few_[--count_]);
+  }
+
+  bool is_unwatched = false;  // PyTorch has been asked: see `pytorch::read`
+
+ private:
+  static constexpr int kFew = 8;
+  int count_ = 0;
+  PyObject* few_[kFew];
+  std::vector<PyObject*> more_;
+};
+
+template <class Work>
+void run_without_gil_if_long(Size traffic, Work work) {
+  if (traffic < kLongCopy) return work();
+  PyThreadState* const state = PyEval_SaveThread();
+  bool is_out_of_memory = false;
+  try {
+    work();
+  } catch (const std::bad_alloc&) {
+    is_out_of_memory = true;
+  }
+  PyEval_RestoreThread(state);
+  if (is_out_of_memory) throw std::bad_alloc();
+}
+
+// A result is a truth value, or a borrowed reference. Null stands for None.
+inline PyObject* as_result(bool value) { return Py_NewRef(value ? Py_True : Py_False); }
+inline PyObject* as_result(PyObject* value) { return Py_NewRef(value ? value : Py_None); }
+
+// Adds `kFunction(arguments, call)`. The arguments after the first `kFewest` default to None.
+template <auto kFunction, Py_ssize_t kArguments, Py_ssize_t kFewest = kArguments>
+void add_function(nb::module_& module, const char* name) {
+  PyObject* (*const entry)(PyObject*, PyObject* const*, Py_ssize_t) =
+      [](PyObject*, PyObject* const* args, Py_ssize_t count) -> PyObject* {
+    if (count < kFewest || count > kArguments) {
+      return PyErr_Format(PyExc_TypeError, "expected %zd arguments", kArguments);
+    }
+    PyObject* padded[kArguments];
+    if (count < kArguments) {
+      std::fill(std::copy_n(args, count, padded), padded + kArguments, Py_None);
+      args = padded;
+    }
+    Call call;
+    PyObject* result = nullptr;
+    try {
+      result = as_result(kFunction(args, call));
+    } catch (const Raised&) {
+    } catch (const std::bad_alloc&) {
+      PyErr_NoMemory();
+    } catch (const nb::builtin_exception& error) {
+      const bool is_type_error = error.type() == nb::exception_type::type_error;
+      PyErr_SetString(is_type_error ? PyExc_TypeError : PyExc_ValueError, error.what());
+    }
+    call.end();
+    return result;
+  };
+  static PyMethodDef method{name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(entry)),
+                            METH_FASTCALL, nullptr};
+  module.attr(name) = nb::steal(PyCFunction_New(&method, nullptr));
+}
+
+}  // namespace restride::python

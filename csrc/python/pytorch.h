@@ -1,0 +1,23 @@
+// Ordinary PyTorch tensors on the host, by way of DLPack's C exchange API. Nothing here imports
+// PyTorch or links to it.
+#pragma once
+
+#include "python/operand.h"
+
+namespace restride::python::pytorch {
+
+// False for any other object, and for a tensor that is unusual, or that autograd, a tracer, a mode
+// or a transform follows.
+bool read(PyObject* object, Operand& operand, Call& call);
+
+// The rest may be called once a tensor has been read.
+
+bool has_type(ElementType type);
+
+// Like `new_ndarray`, for a type that PyTorch has.
+PyObject* new_tensor(Operand& array, Call& call);
+
+// Lets autograd notice that tensors which it saved have changed.
+void note_writes(PyObject* const* tensors, Size count, Call& call);
+
+}  // namespace restride::python::pytorch

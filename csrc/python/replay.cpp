@@ -27,7 +27,7 @@ struct Session {
   nb::object numpy_hook;
 };
 
-// As `Core` in restride/memory/_torch_hook.cpp.
+// As `Core` in restride/memory/_replay/torch_hook.cpp.
 const struct {
   void* (*serve)(size_t bytes);
   bool (*watch)(size_t bytes, void* block);

@@ -8,7 +8,7 @@ import pytest
 from support.system import run_python
 
 from restride.memory import Trace
-from restride.memory._pickles import plain_values
+from restride.memory._formats.pickles import plain_values
 
 STORED = {"id": ["a"], "lower": [0], "upper": [1], "size": [1]}
 ARGS = {"Addr": 64, "Bytes": 8, "Device Type": 1, "Device Id": 0}

@@ -12,7 +12,7 @@ from support.system import run_python
 
 from restride.memory import Plan, Trace, solve
 from restride.memory._buffers import Buffers
-from restride.memory._check import plain_bound
+from restride.memory._planning.check import plain_bound
 from restride.memory._solve import search
 
 FEATURES = [

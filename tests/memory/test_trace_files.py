@@ -5,7 +5,8 @@ import pickle
 
 import pytest
 
-from restride.memory import Plan, Trace, _buffers, _files, _table, solve
+from restride.memory import Plan, Trace, _buffers, solve
+from restride.memory._formats import files, table
 
 CLEAN = "id,lower,upper,size\nä,0,2,1024\nb,1,3,2000000\n"
 ROWS = [("ä", 0, 2, 1024), ("b", 1, 3, 2_000_000)]
@@ -116,12 +117,12 @@ def test_a_bad_file_is_refused(load, content, message):
 def test_limits(load, monkeypatch):
     with pytest.raises(ValueError, match="more than 2,000,000 buffers"):
         load("id,lower,upper,size\n" + "x\n" * 2_000_100)
-    for module in (_buffers, _table):
+    for module in (_buffers, table):
         monkeypatch.setattr(module, "MAX_BUFFERS", 3)
     with pytest.raises(ValueError, match="more than 3 buffers"):
         Trace(iter(lambda: ("a", 0, 1, 1), None))
     assert load(CLEAN + ",,,\n" * 100) == Trace(ROWS)
-    monkeypatch.setattr(_files, "MAX_FILE_BYTES", 1000)
+    monkeypatch.setattr(files, "MAX_FILE_BYTES", 1000)
     with pytest.raises(ValueError, match="which is the limit"):
         load(gzip.compress(bytes(1001), mtime=0))
 

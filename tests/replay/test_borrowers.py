@@ -6,8 +6,8 @@ from support.replay import chain, counts
 
 import restride as rs
 from restride import memory
-from restride.memory._borrowers import find_borrowers
-from restride.memory._requests import NOT_FREED, Requests
+from restride.memory._replay.borrowers import find_borrowers
+from restride.memory._replay.requests import NOT_FREED, Requests
 
 MiB = 1 << 20
 

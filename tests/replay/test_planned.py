@@ -15,8 +15,8 @@ from support.system import run_python
 import restride as rs
 from restride import memory
 from restride._core import _native
-from restride.memory import _repertoire
-from restride.memory._repertoire import MOST_PLANS
+from restride.memory._replay import repertoire
+from restride.memory._replay.repertoire import MOST_PLANS
 
 
 def double(x):
@@ -31,8 +31,8 @@ def outcome(step, *args):
 @pytest.fixture
 def solves(monkeypatch):
     """A list that grows with each search."""
-    calls, search = [], _repertoire.search
-    monkeypatch.setattr(_repertoire, "search", lambda *args: calls.append(1) or search(*args))
+    calls, search = [], repertoire.search
+    monkeypatch.setattr(repertoire, "search", lambda *args: calls.append(1) or search(*args))
     return calls
 
 
@@ -81,7 +81,7 @@ def test_plans_are_bounded_and_share_one_arena():
 
 
 def test_more_shapes_than_plans_do_not_solve_on_every_call(solves, monkeypatch):
-    monkeypatch.setattr(_repertoire, "_SOLVING_SHARE", 0)
+    monkeypatch.setattr(repertoire, "_SOLVING_SHARE", 0)
     step = memory.planned(double)
     for x in [np.ones(N + i) for i in range(MOST_PLANS + 4)] * 5:
         step(x)
@@ -128,10 +128,10 @@ def test_a_call_that_raises_teaches_nothing(solves):
 
 
 def test_ctrl_c_during_the_search_reaches_the_caller(monkeypatch):
-    step, search = memory.planned(chain), _repertoire.search
+    step, search = memory.planned(chain), repertoire.search
     step()
     with monkeypatch.context() as patch:
-        patch.setattr(_repertoire, "search", lambda *args: (search(*args)[0], KeyboardInterrupt()))
+        patch.setattr(repertoire, "search", lambda *args: (search(*args)[0], KeyboardInterrupt()))
         with pytest.raises(KeyboardInterrupt):
             step()
     assert [outcome(step) for _ in range(2)][-1] == (3, 0, 1)

@@ -11,7 +11,7 @@ from support.system import run_python
 from torch import nn
 
 from restride import memory
-from restride.memory import _torch_hook
+from restride.memory._replay import torch_hook
 
 
 def test_training_gives_the_same_bits():
@@ -100,9 +100,9 @@ class TestCompiling:
 
     @pytest.fixture(autouse=True)
     def _fresh_cache(self, monkeypatch, tmp_path):
-        _torch_hook.hook_torch()
+        torch_hook.hook_torch()
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-        monkeypatch.setattr(_torch_hook, "_has_tried", False)
+        monkeypatch.setattr(torch_hook, "_has_tried", False)
         self.cache = tmp_path / "restride"
 
     @pytest.fixture
@@ -116,13 +116,13 @@ class TestCompiling:
         compiler.chmod(0o755)
         log.touch()
         monkeypatch.setenv("CXX", str(compiler))
-        load = _torch_hook._load
+        load = torch_hook._load
         installer = SimpleNamespace(restride_install=lambda core: None)
-        monkeypatch.setattr(_torch_hook, "_load", lambda path: load(path) and installer)
+        monkeypatch.setattr(torch_hook, "_load", lambda path: load(path) and installer)
 
         def install(version=torch.__version__):
             monkeypatch.setattr(torch, "__version__", version)
-            _torch_hook._install(torch)
+            torch_hook._install(torch)
             return len(log.read_text())
 
         return install

@@ -71,7 +71,8 @@ def register(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     # Imported late, so that the other commands start no slower.
-    from restride.memory import _files, _report
+    from restride.memory._formats import files
+    from restride.memory._planning import report
 
     if args.input is None and isinstance(args.check, str):
         args.input, args.check = args.check, True
@@ -89,15 +90,17 @@ def run(args: argparse.Namespace) -> None:
     if to_stdout:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(encoding="utf-8")  # as in a file, whatever the locale
-        sys.stdout.write(_files.spell(plan._content(), as_table=True))
+        sys.stdout.write(files.spell(plan._content(), as_table=True))
     elif args.output is not None:
         as_table = not args.output.lower().removesuffix(".gz").endswith(".json")
         with _writing(args.output):
-            _files.write_text(args.output, _files.spell(plan._content(), as_table=as_table))
+            files.write_text(args.output, files.spell(plan._content(), as_table=as_table))
     if args.html is not None:
-        page = _report.render(plan, printable(os.path.basename(args.input)), args.capacity)
+        page = report.render(
+            plan._content(), printable(os.path.basename(args.input)), args.capacity
+        )
         with _writing(args.html):
-            _files.write_text(args.html, page)
+            files.write_text(args.html, page)
     count = len(plan.trace._buffers)
     summary = f"{count:,} buffer{'s' * (count != 1)}, {_standing(plan.height, plan.lower_bound)}"
     (tell if to_stdout else print)(summary if args.check is None else f"valid: {summary}")
@@ -149,7 +152,7 @@ def _check(args: argparse.Namespace) -> "Plan":
 
 
 def _standing(height: int, lower_bound: int) -> str:
-    from restride.memory._report import verdict
+    from restride.memory._planning.report import verdict
 
     return f"height {height:,} bytes, {verdict(height, lower_bound)}"
 

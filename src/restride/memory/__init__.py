@@ -1,4 +1,8 @@
-"""Static memory planning: record a step's allocations, give each a place, and replay them."""
+"""Static memory planning: record a step's allocations, give each a place, and replay them.
+
+The modules here define the public objects. Pickles name them, so they keep their names. The work is
+in `_formats`, `_planning` and `_replay`.
+"""
 
 import importlib as _importlib
 import typing as _typing

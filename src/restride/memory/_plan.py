@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING
 
 import numpy.typing as npt
 
-from restride.memory import _files
 from restride.memory._buffers import as_column
-from restride.memory._check import check_offsets, plain_bound
-from restride.memory._stored import Content
+from restride.memory._formats import files
+from restride.memory._formats.stored import Content
+from restride.memory._planning.check import check_offsets, plain_bound
 from restride.memory._trace import Trace
 
 if TYPE_CHECKING:
-    from restride.memory._arenas import Replay
+    from restride.memory._replay.arenas import Replay
+    from restride.memory._replay.sessions import Prepared
     from restride.memory._validation import Validation
 
 
@@ -56,20 +57,30 @@ class Plan:
 
     def validate(self) -> AbstractContextManager["Validation"]:
         """Runs the block on the normal heap, and reports where it first departs from the plan."""
-        from restride.memory._replay import validate
+        from restride.memory._replay import sessions  # the planner works without the hooks
 
-        return validate(self)
+        return sessions.validate(self._trace)
 
     def replay(self) -> AbstractContextManager["Replay"]:
         """Serves the block's allocations from the arena, and counts hits, misses and bytes."""
-        from restride.memory._replay import replay
+        from restride.memory._replay import sessions
 
-        return replay(self)
+        return sessions.replay(lambda: self._prepared)
+
+    @functools.cached_property
+    def _prepared(self) -> "Prepared":
+        from restride.memory._replay import sessions
+
+        return sessions.prepare(self._trace, self._offsets)
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy or a pickle has no arenas."""
+        return {name: value for name, value in vars(self).items() if name != "_prepared"}
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Plan":
         """Reads and checks a saved plan, or a CSV with an offset for every buffer."""
-        content = _files.read(path, as_plan=True)
+        content = files.read(path, as_plan=True)
         assert content.offsets is not None
         try:
             plan = cls(Trace._of(content.buffers, content.details), content.offsets)
@@ -80,7 +91,7 @@ class Plan:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes versioned JSON, or only the table with its offsets if `path` ends in .csv."""
-        _files.write(path, self._content())
+        files.write(path, self._content())
 
     def _content(self) -> Content:
         return Content(self._trace._buffers, self._trace._details, self._offsets, self.lower_bound)

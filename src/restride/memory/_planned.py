@@ -10,11 +10,11 @@ from typing import Any, ParamSpec, TypeVar
 
 from restride._core import _native
 from restride._core.errors import warn_caller
-from restride.memory._arenas import Arenas, Replay
 from restride.memory._buffers import MAX_BUFFERS
-from restride.memory._repertoire import Repertoire
-from restride.memory._shapes import shapes_of
-from restride.memory._torch_hook import hook_torch
+from restride.memory._replay.arenas import Arenas, Replay
+from restride.memory._replay.repertoire import Repertoire
+from restride.memory._replay.shapes import shapes_of
+from restride.memory._replay.torch_hook import hook_torch
 
 P = ParamSpec("P")
 R = TypeVar("R")

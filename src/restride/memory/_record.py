@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from restride._core import _native
 from restride.memory._buffers import MAX_BUFFERS
-from restride.memory._requests import Requests
-from restride.memory._torch_hook import hook_torch
+from restride.memory._replay.requests import Requests
+from restride.memory._replay.torch_hook import hook_torch
 from restride.memory._trace import Trace
 
 

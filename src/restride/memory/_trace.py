@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from restride.memory import _files
 from restride.memory._buffers import Buffer, Buffers
-from restride.memory._stored import Content
+from restride.memory._formats import files
+from restride.memory._formats.stored import Content
 
 
 class Trace:
@@ -59,12 +59,12 @@ class Trace:
 
         `device`, such as "cpu" or "cuda:1", chooses among those in the last two.
         """
-        content = _files.read(path, device=device)
+        content = files.read(path, device=device)
         return cls._of(content.buffers, content.details)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes versioned JSON, or only the table of buffers if `path` ends in .csv."""
-        _files.write(path, Content(self._buffers, self._details))
+        files.write(path, Content(self._buffers, self._details))
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Trace):

@@ -6,7 +6,7 @@ from typing import Any
 
 from restride._core.errors import warn_caller
 from restride.memory._buffers import MAX_BUFFERS, Buffers, check_count
-from restride.memory._pickles import plain_values
+from restride.memory._formats.pickles import plain_values
 
 # An address, and the bytes allocated there, or 0 where they are freed.
 _Events = list[tuple[int, int]]

@@ -7,7 +7,7 @@ orders: it gives the block that the temporary has freed to the next request of t
 import numpy as np
 import numpy.typing as npt
 
-from restride.memory._requests import Requests
+from restride.memory._replay.requests import Requests
 
 _SMALLEST = 1 << 20  # below it, the gain is not worth a visit to the pool
 _MOST_VISITED = 50_000_000  # requests in all rounds, which keeps this far shorter than a search

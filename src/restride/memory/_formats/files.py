@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from typing import IO
 
 from restride._api.atomic import atomic_output
-from restride.memory import _stored, _table, _torch_traces
-from restride.memory._stored import Content
+from restride.memory._formats import stored, table, torch_traces
+from restride.memory._formats.stored import Content
 
 MAX_FILE_BYTES = 2**31  # also after unpacking
 
@@ -39,8 +39,8 @@ def write(path: str | os.PathLike[str], content: Content) -> None:
 
 def spell(content: Content, *, as_table: bool) -> str:
     if as_table:
-        return _table.write_table(content.buffers, content.offsets)
-    return _stored.encode(content)
+        return table.write_table(content.buffers, content.offsets)
+    return stored.encode(content)
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:
@@ -90,26 +90,26 @@ def _check_size(size: int) -> None:
 
 def _parse(data: bytes, device: str | None, as_plan: bool) -> Content:
     if data.startswith(_PICKLE):
-        return Content(_torch_traces.read_snapshot(data, device), {})
+        return Content(torch_traces.read_snapshot(data, device), {})
     if data.startswith(_WORKBOOKS):
         raise ValueError("it is a workbook or an archive; save the sheet as CSV, or unpack it")
-    text = _table.decode_text(data)
+    text = table.decode_text(data)
     if not text or text.isspace():
         raise ValueError("it is empty; give a CSV with the header id,lower,upper,size")
 
     if re.match(r"\s*(\{|\[\s*[{\]])", text):
         document = _parse_json(text)
-        if not isinstance(document, dict) or document.get("format") not in _stored.FORMATS:
+        if not isinstance(document, dict) or document.get("format") not in stored.FORMATS:
             events = document.get("traceEvents") if isinstance(document, dict) else document
             if not isinstance(events, list):
                 raise ValueError(
                     "it is JSON without traceEvents; write it with the profiler's "
                     "export_chrome_trace, or with Trace.save"
                 )
-            return Content(_torch_traces.read_profile(events, device), {})
-        content = _stored.decode(document)
+            return Content(torch_traces.read_profile(events, device), {})
+        content = stored.decode(document)
     else:
-        buffers = _table.read_table(text, needs_offsets=as_plan)
+        buffers = table.read_table(text, needs_offsets=as_plan)
         content = (
             Content(buffers.unpinned(), {}, buffers.offset) if as_plan else Content(buffers, {})
         )

@@ -7,9 +7,9 @@ from importlib import resources
 
 import numpy as np
 
-from restride.memory._check import live_bytes, uses_of
-from restride.memory._plan import Plan
-from restride.memory._table import spell_gaps
+from restride.memory._formats.stored import Content
+from restride.memory._formats.table import spell_gaps
+from restride.memory._planning.check import live_bytes, uses_of
 
 _PEAK_ROWS = 200
 
@@ -22,8 +22,10 @@ def verdict(height: int, lower_bound: int) -> str:
     return f"{share} above the lower bound of {lower_bound:,}"
 
 
-def render(plan: Plan, title: str, capacity: int | None) -> str:
-    buffers, offsets = plan.trace._buffers, plan._offsets
+def render(plan: Content, title: str, capacity: int | None) -> str:
+    buffers, offsets = plan.buffers, plan.offsets
+    assert offsets is not None
+    height = int((offsets + buffers.size).max(initial=0))
     uses = uses_of(buffers)
     times, live = live_bytes(uses)
     peak, peak_time = (int(live.max()), int(times[live.argmax()])) if live.size else (0, 0)
@@ -52,14 +54,14 @@ def render(plan: Plan, title: str, capacity: int | None) -> str:
         "times": (times - origin).tolist(),
         "live": live.tolist(),
         "peakTime": peak_time - origin,
-        "height": plan.height,
+        "height": height,
     }
     facts = {
         "Buffers": f"{len(buffers):,}",
-        "Height": f"{plan.height:,} bytes",
+        "Height": f"{height:,} bytes",
         "Peak of live bytes": f"{peak:,} at time {peak_time}",
         **({} if capacity is None else {"Capacity": f"{capacity:,} bytes"}),
-        "Result": verdict(plan.height, plan.lower_bound),
+        "Result": verdict(height, plan.lower_bound),
     }
     rows = []
     for row, _, _, start, stop in zip(*(c[:_PEAK_ROWS].tolist() for c in at_peak), strict=True):
@@ -77,5 +79,5 @@ def render(plan: Plan, title: str, capacity: int | None) -> str:
         # With no "<" in it, no id can end the script element.
         "data": json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
     }
-    template = resources.files(__package__).joinpath("_report.html").read_text(encoding="utf-8")
+    template = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
     return re.sub(r"\{\{(\w+)\}\}", lambda match: parts[match[1]], template)

@@ -6,10 +6,10 @@ import time
 from collections.abc import Hashable
 
 from restride._core import _native
-from restride.memory._borrowers import find_borrowers
-from restride.memory._requests import Requests
-from restride.memory._solve import search
-from restride.memory._trace import Trace
+from restride.memory._planning.check import check_offsets
+from restride.memory._planning.search import search
+from restride.memory._replay.borrowers import find_borrowers
+from restride.memory._replay.requests import Requests
 
 MOST_PLANS = 16
 _MOST_HISTORIES = 256
@@ -123,12 +123,14 @@ class Repertoire:
         start = time.perf_counter()
         timeout = min(max(seconds, _SHORTEST_SEARCH), _LONGEST_SEARCH)
         in_arena = requests.is_temporary & ~find_borrowers(requests)
-        plan, interrupt = search(Trace._of(requests.buffers(in_arena)), None, timeout)
+        buffers = requests.buffers(in_arena)
+        solution, interrupt = search(buffers, None, timeout)
         if interrupt:  # it is meant for the user's loop, not for the search
             raise interrupt
+        check_offsets(buffers, solution.offsets)
         if is_new:  # it replaces a plan that never fitted
             self._plans = tuple(kept for kept in self._plans if kept not in own)
-        schedule, height = requests.schedule(in_arena, plan._offsets)
+        schedule, height = requests.schedule(in_arena, solution.offsets)
         self._keep(KeptPlan(history, sizes, fingerprint, schedule, height))
         history.plans_made += 1
         history.failures = history.missing_calls = 0

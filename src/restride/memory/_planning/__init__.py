@@ -1,0 +1,1 @@
+"""Finds, checks and draws the offsets of buffers."""

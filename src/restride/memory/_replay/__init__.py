@@ -1,0 +1,1 @@
+"""Logs a step's allocations, and serves them from an arena."""

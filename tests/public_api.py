@@ -167,7 +167,7 @@ def describe_command(parser, name):
 def describe_restride():
     import restride
     from restride._cli import _build_parser
-    from restride.memory._arenas import Replay
+    from restride.memory._replay.arenas import Replay
     from restride.memory._validation import Validation
 
     found = describe_package(restride, also_returned=[Replay, Validation])

@@ -20,8 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import restride as rs
-from restride._runtime.device import context_of
-from restride._runtime.foreign import backend_of
+from restride._runtime.device import context_of, shared_backend
 from restride._runtime.machine import describe_machine
 
 TOLERANCE, MOST_FALSE, LEAST_FOUND = 0.10, 0.08, 0.90
@@ -62,7 +61,7 @@ def copy(name: str, device: rs.Device, stream: rs.Stream | None, side: int) -> W
     def wait(_: None) -> None:
         """By the driver, since an event's own wait polls and may be late."""
         if str(device).startswith("cuda"):
-            backend_of(context_of(device)).run(cuda.cuStreamSynchronize, queue.stream)
+            shared_backend(context_of(device)).run(cuda.cuStreamSynchronize, queue.stream)
         else:
             queue.finish()
         events[0].wait()

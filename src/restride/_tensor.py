@@ -13,13 +13,12 @@ from restride._core.dtypes import DType, as_dtype
 from restride._core.errors import CopyNeededError
 from restride._core.layout import Order, Shape, memory_order, normalize_axes
 from restride._core.views import indexed, is_dense, reshaped
-from restride._interop import array_interface, dlpack
 from restride._interop.ndarray import as_ndarray, as_tensor
-from restride._interop.readers import is_on_gpu, kind_of
+from restride._interop.protocols import array_interface, cuda_array_interface, dlpack
 from restride._runtime.device import CPU, Device, usable_device
 from restride._runtime.stream import Stream
-from restride._transfer import export
 from restride._transfer.copy import new_copy
+from restride._transfer.export import export, export_like, to_dlpack
 from restride._transfer.factors import factors_of
 from restride._transfer.host import dense_copy
 from restride._transfer.job import Job, job_of
@@ -160,44 +159,36 @@ class Tensor(_native.TensorBase):
                 return _native.to_ndarray(self, True)
             except BufferError:
                 pass  # not on the host, which the long way explains
-        return export.to_numpy(self, copy, "numpy")
+        array: NDArray[Any] = export(self, "numpy", copy, "numpy")
+        return array
 
     def torch(self, *, copy: bool | None = None) -> Any:
         """A PyTorch tensor: a copy if this is read-only, reversed, unaligned or byte-swapped.
 
         `copy=False` shares read-only memory too, as a promise not to write to it.
         """
-        return export.to_torch(self, copy, "torch")
+        return export(self, "torch", copy, "torch")
 
     def jax(self, *, copy: bool | None = None) -> Any:
         """A JAX array: a copy unless the memory came from JAX, which assumes it never changes.
 
         `copy=False` is a promise of that, and shares dense memory that is aligned to 64 bytes.
         """
-        return export.to_jax(self, copy, "jax")
+        return export(self, "jax", copy, "jax")
 
     def cupy(self, *, copy: bool | None = None) -> Any:
         """A CuPy array on the same GPU: a copy if this is read-only, unaligned or byte-swapped.
 
         `copy=False` shares read-only memory too, as a promise not to write to it.
         """
-        return export.to_cupy(self, copy, "cupy")
+        return export(self, "cupy", copy, "cupy")
 
     def like(self, x: object) -> Any:
         """This tensor as x's kind: PyTorch, JAX, CuPy, Tensor, or else NumPy. It shares if it can.
 
         For an x of another library on a GPU, that is the tensor itself.
         """
-        kind = kind_of(x)
-        if kind == "torch":
-            return export.to_torch(self, None, "like")
-        if kind == "jax":
-            return export.to_jax(self, None, "like", beside=x)
-        if kind == "cupy":
-            return export.to_cupy(self, None, "like")
-        if kind == "tensor" or (not self._storage.is_host and is_on_gpu(x)):
-            return self
-        return export.to_numpy(self, None, "like")
+        return export_like(self, x, None, "like")
 
     # Protocols. The native base offers the buffer.
 
@@ -209,7 +200,7 @@ class Tensor(_native.TensorBase):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
-        return export.to_dlpack(self, stream, max_version, dl_device, copy)
+        return to_dlpack(self, stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.device_of(self)
@@ -220,12 +211,12 @@ class Tensor(_native.TensorBase):
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        return export.to_cuda_array_interface(self)
+        return cuda_array_interface.describe(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        array = export.to_numpy(self, None, "__array__")
+        array: NDArray[Any] = export(self, "numpy", None, "__array__")
         if dtype is None or np.dtype(dtype) == self.dtype:
-            return export.to_numpy(self, True, "__array__") if copy else array
+            return export(self, "numpy", True, "__array__") if copy else array
         if copy is False:
             raise CopyNeededError(
                 f"__array__: a cast from {self.dtype} to {dtype} copies; leave copy=False out"

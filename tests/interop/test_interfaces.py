@@ -13,7 +13,7 @@ import torch
 from support.exchange import Offers, aligned, read_only
 
 import restride as rs
-from restride._runtime import foreign
+from restride._backends.cuda import sharing
 
 MISSING = object()
 UNMAPPED = 0x1000  # reading it would end the test run
@@ -176,7 +176,7 @@ def test_cuda_layout_needs_no_driver(version, strides):
 
 @pytest.mark.parametrize("pointer", [0, None, UNMAPPED])
 def test_an_empty_cuda_array_never_asks_the_driver(pointer, monkeypatch):
-    monkeypatch.delattr(foreign, "locate")
+    monkeypatch.delattr(sharing, "locate")
     tensor = rs.view(described(CUDA, shape=(0, 3), data=(pointer, False)))
     assert (tensor.shape, tensor.data_ptr, str(tensor.device)[:5]) == ((0, 3), 0, "cuda:")
     assert tensor.to("cpu", non_blocking=True).numpy().shape == (0, 3)

@@ -2,7 +2,8 @@
 
 import itertools
 
-from restride._timing import cuda_driver, rounds, sampler
+from restride._backends.cuda.monitor import CudaMonitor
+from restride._timing import rounds, sampler
 
 WORK = 14.0  # what gated work moves the clock by, as it is let go
 
@@ -15,7 +16,7 @@ def assert_waited(timing, *names):
 
 def hide_gpus(monkeypatch):
     """Those that earlier tests have opened would be waited for too."""
-    monkeypatch.setattr(cuda_driver.Driver, "open_gpus", lambda self: [])
+    monkeypatch.setattr(CudaMonitor, "open_devices", lambda self: [])
 
 
 def inject_clock(monkeypatch):

@@ -10,10 +10,9 @@ from support.clock import assert_waited
 from support.devices import filled, queue_of
 
 import restride as rs
-from restride._runtime import foreign
+from restride._backends.cuda.monitor import CudaMonitor
 from restride._runtime.device import context_of
 from restride._timing import stopwatch
-from restride._timing.cuda_driver import Driver
 
 pytestmark = pytest.mark.cuda
 timeit = functools.partial(rs.timeit, warmup=0, rounds=3, batch=1)
@@ -25,7 +24,7 @@ def gpu(request):
 
 
 def call_on(gpu, function, *arguments):
-    status, *values = foreign.backend_of(context_of(gpu)).call(function, *arguments)
+    status, *values = context_of(gpu).backend.call(function, *arguments)
     assert not status
     return values[-1] if values else None
 
@@ -57,9 +56,11 @@ def stall(gpu, later):
 @pytest.fixture
 def alone(gpu, monkeypatch):
     """The test driver would run another GPU's events late, when they are waited for."""
-    every = Driver.open_gpus
+    every = CudaMonitor.open_devices
     monkeypatch.setattr(
-        Driver, "open_gpus", lambda self: [found for found in every(self) if found.name == str(gpu)]
+        CudaMonitor,
+        "open_devices",
+        lambda self: [found for found in every(self) if found.name == str(gpu)],
     )
 
 

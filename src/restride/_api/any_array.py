@@ -12,9 +12,10 @@ from restride._core._native import TensorBase
 from restride._core.casting import CastOptions
 from restride._core.dtypes import DType, as_dtype, is_engine_dtype
 from restride._core.layout import Order, memory_order, normalize_axes
-from restride._interop import cupy, jax, pytorch
-from restride._interop.ndarray import adopt, as_ndarray
-from restride._interop.readers import Kind, kind_of, read
+from restride._interop.frameworks.adapter import Framework
+from restride._interop.frameworks.registry import NUMPY, framework_of, note_write
+from restride._interop.ndarray import as_ndarray
+from restride._interop.readers import read
 from restride._interop.request import ArrayOrTensor, Request
 from restride._interop.sequence import as_elements
 from restride._runtime.event import Event
@@ -22,7 +23,7 @@ from restride._runtime.external import unowned
 from restride._runtime.stream import queue_of
 from restride._tensor import Tensor
 from restride._transfer.copy import copy, host_scaling, new_copy
-from restride._transfer.export import to_jax
+from restride._transfer.export import export
 from restride._transfer.factors import factors_of
 from restride._transfer.host import dense_copy
 from restride._transfer.job import Job
@@ -48,17 +49,15 @@ def convert(
         dtype = as_dtype(dtype, "convert")
     found = read(as_elements(x, dtype), _X)
     is_on_device = isinstance(found, Tensor) and not found._storage.is_host
-    kind = kind_of(x)
+    framework = framework_of(x)
     array: Any = found if is_on_device else as_ndarray(found, _X, writes=False)
     if axes is not None:
         array = array.transpose(normalize_axes(axes, array.ndim, "convert"))
-    if kind == "torch":
-        pytorch.check_no_gradient(x, _X)
-        pytorch.check_dtype(array.dtype if dtype is None else dtype, "convert")
-    elif kind == "jax":
-        jax.check_dtype(array.dtype if dtype is None else dtype, "convert")
+    framework.check_no_gradient(x, _X)
+    framework.check_dtype(array.dtype if dtype is None else dtype, "convert")
+    if framework.needs_c_order:
         memory_order(order, array.shape, array.strides, "convert")
-        order = "C"  # a JAX array shows no strides, and its compiled code expects these
+        order = "C"
     scaling = None
     job = Job("convert", "unsafe", options, True)
     if scale is not None or shift is not None:
@@ -67,39 +66,32 @@ def convert(
             factors=factors_of(scale, shift, array.dtype, target, array.shape, "convert")
         )
         for name, factor in (("scale", scale), ("shift", shift)):
-            if kind == "torch" and kind_of(factor) == "torch":
-                pytorch.check_no_gradient(factor, Request("convert", name))
+            if framework_of(factor) is framework:
+                framework.check_no_gradient(factor, Request("convert", name))
         scaling = None if is_on_device else host_scaling(job)
     if is_on_device:
-        return _convert_on_device(x, kind, array, dtype, order, job)
+        return _convert_on_device(framework, array, dtype, order, job)
     result = dense_copy(array, dtype, order, options, "convert", scaling)
-    if kind == "numpy":
-        return result
-    tensor = adopt(result, "convert")
-    if kind == "tensor":
-        return tensor
-    return pytorch.wrap(tensor) if kind == "torch" else jax.wrap(tensor, beside=x)
+    return framework.wrap_new(result, "convert", x)
 
 
 def _convert_on_device(
-    x: Any, kind: Kind, source: Tensor, dtype: DType | None, order: Order, job: Job
+    framework: Framework, source: Tensor, dtype: DType | None, order: Order, job: Job
 ) -> Any:
-    if kind not in ("torch", "cupy"):
+    stream = framework.current_stream(source._storage.ordinal)
+    if stream is None:
         result = new_copy(source, None, dtype, order, job, None)
-        return to_jax(result, False, "convert") if kind == "jax" else result
-    library: Any = pytorch if kind == "torch" else cupy
+        # Off the host, a Tensor stands in for NumPy.
+        return result if framework is NUMPY else export(result, framework.kind, False, "convert")
     dtype = source.dtype if dtype is None else dtype
-    library.check_dtype(dtype, "convert")
-    stream = library.current_stream(source._storage.ordinal)
-    queue_of(
-        stream, (source._storage.open_device("convert"),), "convert"
-    )  # refuses a graph capture
+    device = source._storage.open_device("convert")
+    queue_of(stream, (device,), "convert")  # refuses a graph capture
     axes = memory_order(order, source.shape, source.strides, "convert")
     strides = dense_strides(source.shape, dtype.itemsize, axes)
-    array = library.empty_beside(x, source.shape, strides, dtype)
+    array = framework.allocate(source.shape, strides, dtype, device)
     target = read(array, _RESULT)
     assert isinstance(target, Tensor)
-    copy(unowned(target, source.device), unowned(source, source.device), job, stream, is_new=True)
+    copy(unowned(target, device), unowned(source, device), job, stream, is_new=True)
     return array
 
 
@@ -107,7 +99,7 @@ def copyto(dst: Any, src: Any, scale: Any, shift: Any, job: Job, stream: object)
     target, source, job = read_pair(dst, src, scale, shift, job)
     event = copy(target, source, job, stream)
     if isinstance(target, TensorBase) and target._storage.origin is not None:
-        pytorch.note_write(target)
+        note_write(target)
     return event
 
 

@@ -8,16 +8,14 @@ import time
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
 from queue import Empty, SimpleQueue
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from restride._api.trees import as_kind, to
+from restride._interop.frameworks.registry import Kind, check_kind
 from restride._runtime.device import Device, usable_device
 from restride._runtime.event import wait_until
 from restride._runtime.stream import Stream, as_default
 
-Kind: TypeAlias = Literal["numpy", "torch", "jax", "cupy"] | None
-
-_KINDS = (None, "numpy", "torch", "jax", "cupy")
 _PATIENCE = 10.0  # seconds. A loader may never return, and must not hang a `break` for ever.
 
 _feeders: "weakref.WeakSet[_Feeder]" = weakref.WeakSet()
@@ -66,15 +64,7 @@ def _check_options(device: Device, depth: Any, transform: object, kind: object) 
         )
     if transform is not None and not callable(transform):
         raise TypeError(f"prefetch: transform must be a function or None, not {transform!r}")
-    if not isinstance(kind, str | None) or kind not in _KINDS:
-        listed = ", ".join(map(repr, _KINDS))
-        raise ValueError(f"prefetch: kind must be one of {listed}, not {kind!r}")
-    family = str(device).partition(":")[0]
-    is_held = {"cpu": kind != "cupy", "cuda": kind != "numpy"}.get(family, kind is None)
-    if not is_held and transform is None:  # which might move the batch
-        raise ValueError(
-            f"prefetch: a {kind} array cannot be on {device}; leave kind out to get Tensors"
-        )
+    check_kind(kind, device if transform is None else None, "prefetch")  # a transform may move it
 
 
 class _End(NamedTuple):

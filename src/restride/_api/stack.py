@@ -9,7 +9,7 @@ from restride._core.casting import Rounding, check_cast, drops_imaginary_part
 from restride._core.dtypes import DType, as_dtype, is_engine_dtype
 from restride._core.layout import normalize_axes
 from restride._core.views import MOST_AXES
-from restride._interop.dlpack import in_native_order
+from restride._interop.protocols.dlpack import in_native_order
 from restride._interop.readers import read
 from restride._interop.request import ArrayOrTensor, Request
 from restride._runtime.device import CPU, Device, usable_device

@@ -1,7 +1,7 @@
 """`to` and `copyto` on trees of arrays."""
 
 import functools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 from restride._api.any_array import read_pair
@@ -9,7 +9,7 @@ from restride._core._native import TensorBase
 from restride._core.dtypes import DType, as_dtype, is_engine_dtype
 from restride._core.errors import NotAnArrayError
 from restride._core.tree import flatten, name_leaf, paired_leaves
-from restride._interop import pytorch
+from restride._interop.frameworks.registry import note_write
 from restride._interop.ndarray import as_tensor
 from restride._interop.readers import is_array, read
 from restride._interop.request import Request
@@ -17,21 +17,15 @@ from restride._runtime.device import CPU, Device, usable_device
 from restride._runtime.event import Event
 from restride._runtime.stream import Stream
 from restride._tensor import Tensor
-from restride._transfer import export
 from restride._transfer.aliases import find_ties, identity_of, tied_view
 from restride._transfer.copy import allocate, device_of, is_nowhere, new_copy, vetted
+from restride._transfer.export import export
 from restride._transfer.factors import read_factor
 from restride._transfer.job import Job, job_of
 from restride._transfer.many import Pair, copy_all, disentangled, new_copies, snapshot
 
 _LEAF = Request("to", "the array", is_source=True, may_copy=True)
 _LEAF_ERRORS = (TypeError, ValueError, BufferError, OverflowError)
-_EXPORTS: dict[str, Callable[[TensorBase, None, str], Any]] = {
-    "numpy": export.to_numpy,
-    "torch": export.to_torch,
-    "jax": export.to_jax,
-    "cupy": export.to_cupy,
-}
 
 
 def to(
@@ -137,7 +131,7 @@ def copyto(dst: Any, src: Any, scale: Any, shift: Any, job: Job, stream: object)
     event = copy_all(disentangled(pairs, job), job._replace(casting="unsafe"), stream)
     for pair in pairs:
         if isinstance(pair.dst, TensorBase):
-            pytorch.note_write(pair.dst)
+            note_write(pair.dst)
     return event
 
 
@@ -164,7 +158,7 @@ def as_kind(tree: Any, kind: str | None, operation: str) -> Any:
     for path, leaf in leaves:
         if isinstance(leaf, Tensor) and id(leaf) not in arrays:
             try:
-                arrays[id(leaf)] = _EXPORTS[kind](leaf, None, operation)
+                arrays[id(leaf)] = export(leaf, kind, None, operation)
             except _LEAF_ERRORS as error:
                 name_leaf(error, path, operation)
                 raise

@@ -83,10 +83,10 @@ class Queues(Protocol):
 class Backend(Queues, Protocol):
     """One open device with memory of its own."""
 
-    dlpack_type: int
+    dlpack_type: int  # DLPack's number for its memory, and never one of the host's
     capacity: int  # bytes
     is_cpu: bool  # then it reads pageable memory as fast as pinned, and as asynchronously
-    has_consumers: bool  # other libraries can queue work on its memory
+    has_consumers: bool  # other libraries can queue work on its memory: see `sharing.py`
 
     def allocate(self, nbytes: int, is_pinned: bool) -> Memory:
         """Device memory, or pinned host memory, aligned to 64 bytes. Raises MemoryError."""
@@ -142,29 +142,6 @@ class Backend(Queues, Protocol):
         """
 
 
-class SharedBackend(Backend, Protocol):
-    """One that `has_consumers`. Their streams go by handles, and its buffers are addresses."""
-
-    context: Any
-
-    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Calls `function` with this device current."""
-
-    def is_capturing(self, handle: int) -> bool:
-        """Whether work queued on the stream would go into a graph instead of running."""
-
-    def identify(self, handle: int) -> int | None:
-        """A number that no other stream will ever have. None for another device's stream."""
-
-    def foreign_queue(self, handle: int, owner: object) -> Queue:
-        """A queue on that stream, which keeps `owner` alive."""
-
-    def handle_of(self, queue: Queue) -> int: ...
-
-    def is_flushed(self, queue: Queue) -> bool:
-        """Whether the driver has every command so far, so that others' work comes after them."""
-
-
 class CpuBackend(Backend, Protocol):
     """One that `is_cpu`. The host can work on its memory in place."""
 
@@ -175,7 +152,7 @@ class CpuBackend(Backend, Protocol):
 
 
 class ClockedBackend(Backend, Protocol):
-    """One whose clock the timer can read. It reads CUDA's by itself, for every library."""
+    """One whose clock the timer can read. A shared device has a `Monitor` instead."""
 
     def new_clock_queue(self) -> Queue:
         """A queue for `stamp` alone, so that the others need not note times."""

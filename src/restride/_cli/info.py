@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 
 import restride
-from restride._backends import KINDS
+from restride._backends.registry import BACKENDS
 from restride._runtime.device import devices_of
 from restride._runtime.machine import describe_machine
 
@@ -32,10 +32,10 @@ def run(args: argparse.Namespace) -> None:
         "numpy": np.__version__,
         "ml_dtypes": ml_dtypes.__version__,
     }
-    for kind in KINDS:
-        found = devices_of(kind)
+    for backend_name in BACKENDS:
+        found = devices_of(backend_name)
         if isinstance(found, str):
-            facts[kind] = f"missing: {found}"
+            facts[backend_name] = f"missing: {found}"
         else:
             facts |= {str(d): d._listing.description for d in found if d._listing}
     for name, value in facts.items():

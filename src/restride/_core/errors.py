@@ -8,6 +8,10 @@ class CopyNeededError(BufferError, ValueError):
     """Sharing was asked for and cannot be had. DLPack says BufferError, NumPy ValueError."""
 
 
+class WrongDeviceError(BufferError, ValueError):
+    """The arrays of the `kind` that was asked for cannot be on that device."""
+
+
 class NotAnArrayError(BufferError, TypeError):
     """The object has values to copy, but no memory to share."""
 

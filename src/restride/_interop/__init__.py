@@ -1,1 +1,1 @@
-"""One file a protocol, one a library. They describe and wrap memory; `_transfer` copies it."""
+"""Reads other libraries' arrays, and wraps memory as theirs. Nothing here copies it."""

@@ -1,35 +1,19 @@
-"""Finds the reader for an object, by the names of its classes: no library is ever imported."""
+"""Reads any object: by its library's adapter, or else by the first protocol that it has."""
 
 from collections.abc import Callable
-from typing import Any, Literal, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from restride._interop import (
-    array_interface,
-    arrow,
-    buffer,
-    cuda_array_interface,
-    cupy,
-    dlpack,
-    jax,
-    ndarray,
-    pandas,
-    pillow,
-    pytorch,
-    sequence,
-)
+from restride._interop import ndarray, sequence
+from restride._interop.frameworks.registry import ADAPTERS, class_names_of
+from restride._interop.protocols import array_interface, buffer, cuda_array_interface, dlpack
 from restride._interop.request import ArrayOrTensor, Request
 
 Reader: TypeAlias = Callable[[Any, Request], ArrayOrTensor]
-Kind: TypeAlias = Literal["numpy", "torch", "jax", "cupy", "tensor"]
 
 _ARRAY_METHODS = ("__array__", "__dlpack__")
 _ARRAY_ATTRIBUTES = ("__array_interface__", "__cuda_array_interface__", "__dlpack_c_exchange_api__")
-
-
-def _read_tensor(x: ArrayOrTensor, request: Request) -> ArrayOrTensor:
-    return x
 
 
 def _read_sequence(x: Any, request: Request) -> ArrayOrTensor:
@@ -81,51 +65,32 @@ def _read_shared(x: Any, request: Request) -> ArrayOrTensor | None:
     return buffer.read(x, request)
 
 
-_BY_CLASS_NAME: dict[str, Reader] = {
-    "restride.TensorBase": _read_tensor,
-    "numpy.ndarray": ndarray.read,
-    "numpy.generic": ndarray.read_values,
-    "torch.Tensor": pytorch.read,
-    "jax.Array": jax.read,
-    "jax.Tracer": jax.read,
-    "cupy.ndarray": cupy.read,
-    "pyarrow.Array": arrow.read,
-    "pyarrow.ChunkedArray": arrow.read,
-    "pyarrow.RecordBatch": arrow.read_table,
-    "pyarrow.Table": arrow.read_table,
-    **{
-        f"pandas.{name}": pandas.read for name in ("Series", "Index", "DataFrame", "ExtensionArray")
-    },
-    "PIL.Image": pillow.read,
+# What has no adapter, and is not to be asked for protocols.
+_PLAIN_READERS: dict[str, Reader] = {
     "builtins.PyCapsule": dlpack.read_capsule,
+    "builtins.list": _read_sequence,
+    "builtins.tuple": _read_sequence,
+    "numpy.generic": ndarray.read_values,
     **{
         f"builtins.{plain.__name__}": ndarray.read_values
         for plain in (int, float, complex, str, range)
     },
-    "builtins.list": _read_sequence,
-    "builtins.tuple": _read_sequence,
-}
-_KINDS: dict[Reader, Kind] = {
-    _read_tensor: "tensor",
-    pytorch.read: "torch",
-    jax.read: "jax",
-    cupy.read: "cupy",
 }
 _MOST_CACHED_TYPES = 256
 
 
-def _short_name(kind: type) -> str:
-    """The package and the class, without the private modules between them."""
-    return f"{str(kind.__module__).partition('.')[0]}.{kind.__name__.rpartition('.')[2]}"
+def _reader_named(class_name: str) -> Reader | None:
+    adapter = ADAPTERS.get(class_name)
+    return _PLAIN_READERS.get(class_name) if adapter is None else adapter.read
 
 
 class _Readers(dict[type, Reader]):
-    def __missing__(self, kind: type) -> Reader:
-        names = map(_short_name, kind.__mro__)
-        reader = next(filter(None, map(_BY_CLASS_NAME.get, names)), _read_protocols)
+    def __missing__(self, array_type: type) -> Reader:
+        found = filter(None, map(_reader_named, class_names_of(array_type)))
+        reader = next(found, _read_protocols)
         if len(self) >= _MOST_CACHED_TYPES:  # classes made on the fly must not pile up
             self.clear()
-        self[kind] = reader
+        self[array_type] = reader
         return reader
 
 
@@ -156,8 +121,3 @@ def is_array(x: object, *, may_hold_objects: bool = False) -> bool:
 
 def is_on_gpu(x: object) -> bool:
     return dlpack.is_on_cuda(x, "like: x") or hasattr(x, "__cuda_array_interface__")
-
-
-def kind_of(x: object) -> Kind:
-    """The kind of array that answers x. Off the host, a Tensor stands in for NumPy."""
-    return _KINDS.get(READERS[type(x)], "numpy")

@@ -1,17 +1,24 @@
 """Devices: where memory is. Listing them opens none."""
 
 import os
+import sys
 import threading
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias, cast
 
-from restride import _backends
+from restride._backends import registry
 from restride._backends.contract import Backend, DriverError, Listing, UnavailableError
 from restride._backends.cpu import HOST
+from restride._backends.sharing import SharedBackend, Sharing
 from restride._core import _native
 from restride._runtime.limits import memory_limit
 from restride._runtime.pool import Pool
 from restride._runtime.queue import CommandQueue, forked_error, leak, reap_all
+
+HOST_TYPE = 1  # DLPack's number for plain host memory
+
+# A Device, its name, or PyTorch's or JAX's device object.
+DeviceLike: TypeAlias = "Device | str | object"
 
 
 class MemoryStats(NamedTuple):
@@ -24,14 +31,20 @@ class MemoryStats(NamedTuple):
 
 
 class Device:
-    """A place for memory: `Device("cpu")` or `Device("cuda:0")`. Each name has one instance."""
+    """A place for memory: `Device("cpu")` or `Device("cuda:0")`. Each name has one instance.
 
-    __slots__ = ("_context", "_listing", "_name")
+    PyTorch's and JAX's device objects may stand for a name, here and wherever a device is taken.
+    """
+
+    __slots__ = ("_context", "_exported_type", "_listing", "_name", "_ordinal", "_sharing")
     _name: str
+    _ordinal: int
+    _sharing: Sharing | None  # if other libraries work on this device too
+    _exported_type: int | None  # what DLPack calls its memory, if that can be exported
     _listing: Listing | None  # None for the host, and for a device that no back end has listed
     _context: "Context | None"
 
-    def __new__(cls, name: "str | Device") -> "Device":
+    def __new__(cls, name: DeviceLike) -> "Device":
         return as_device(name, "Device")
 
     def memory_stats(self) -> MemoryStats:
@@ -67,7 +80,7 @@ class Context:
 
     def __init__(self, device: Device, backend: Backend) -> None:
         self.device, self.backend = device, backend
-        self.ordinal = int(str(device).partition(":")[2])
+        self.ordinal = device._ordinal
         self.pool = Pool(backend, str(device), backend.capacity, is_pinned=False)
         self.pinned = Pool(backend, str(device), memory_limit(), is_pinned=True)
         self.queue = CommandQueue(backend, str(device))
@@ -75,7 +88,7 @@ class Context:
 
 
 _INSTANCES: dict[str, Device] = {}
-_found: dict[str, Sequence[Device] | str] = {}  # by kind: its devices, or why it has none
+_found: dict[str, Sequence[Device] | str] = {}  # by back end: its devices, or why it has none
 _inherited: set[Device] = set()
 _opening = threading.RLock()
 
@@ -85,6 +98,11 @@ def device_named(name: str) -> Device:
     if name not in _INSTANCES:
         device = object.__new__(Device)
         device._name, device._listing, device._context = name, None, None
+        backend_name, _, ordinal = name.partition(":")
+        device._ordinal, device._sharing = int(ordinal or 0), registry.SHARING.get(backend_name)
+        device._exported_type = HOST_TYPE if name == "cpu" else None
+        if device._sharing is not None:
+            device._exported_type = device._sharing.DLPACK_TYPES[0]
         _INSTANCES.setdefault(name, device)
     return _INSTANCES[name]
 
@@ -95,45 +113,69 @@ HOST_QUEUE = CommandQueue(HOST, "cpu")
 
 def devices() -> list[Device]:
     """The devices that Restride can allocate on and copy to. The CPU comes first."""
-    found = [devices_of(kind) for kind in _backends.KINDS]
+    found = [devices_of(name) for name in registry.BACKENDS]
     return [CPU, *(device for some in found if not isinstance(some, str) for device in some)]
 
 
-def devices_of(kind: str) -> Sequence[Device] | str:
+def devices_of(backend_name: str) -> Sequence[Device] | str:
     """One back end's devices, or why it has none and what to install."""
     with _opening:
-        if kind not in _found:
+        if backend_name not in _found:
             try:
-                listings = _backends.discover(kind)
+                listings = registry.discover(backend_name)
             except UnavailableError as error:
-                _found[kind] = str(error)
+                _found[backend_name] = str(error)
             else:
-                _found[kind] = named = [device_named(f"{kind}:{i}") for i in range(len(listings))]
+                named = [device_named(f"{backend_name}:{i}") for i in range(len(listings))]
                 for device, listing in zip(named, listings, strict=True):
                     device._listing = listing
-        return _found[kind]
+                _found[backend_name] = named
+        return _found[backend_name]
 
 
-def as_device(device: object, operation: str) -> Device:
+def as_device(device: DeviceLike, operation: str) -> Device:
     if isinstance(device, Device):
         return device
-    if not isinstance(device, str):
-        raise TypeError(
-            f"{operation}: a device is a restride.Device or a name such as 'cpu', not {device!r}"
-        )
-    known = _INSTANCES.get(device)
+    name = device if isinstance(device, str) else _name_of(device, operation)
+    known = _INSTANCES.get(name)
     if known is not None and (known is CPU or known._listing):
         return known
-    kind = device.partition(":")[0]
-    found = devices_of(kind) if kind in _backends.KINDS else ()
-    if (known := _INSTANCES.get(device)) is not None and known._listing:
+    backend_name = name.partition(":")[0]
+    found = devices_of(backend_name) if backend_name in registry.BACKENDS else ()
+    if (known := _INSTANCES.get(name)) is not None and known._listing:
         return known
     names = ", ".join(repr(str(known)) for known in devices())
-    why = f" ({kind}: {found})" if isinstance(found, str) else ""
-    raise ValueError(f"{operation}: there is no device {device!r}; choose from {names}{why}")
+    why = f" ({backend_name}: {found})" if isinstance(found, str) else ""
+    raise ValueError(f"{operation}: there is no device {name!r}; choose from {names}{why}")
 
 
-def usable_device(device: object, operation: str) -> Device:
+def _name_of(device: Any, operation: str) -> str:
+    """For a framework's device object. Its class gives it away, so nothing is imported."""
+    class_name = f"{str(type(device).__module__).partition('.')[0]}.{type(device).__name__}"
+    if class_name == "torch.device":
+        platform, ordinal = device.type, device.index
+        if ordinal is None:
+            # PyTorch's current device. Asking before PyTorch has started there would start it.
+            module: Any = getattr(sys.modules["torch"], platform, None)
+            ordinal = module.current_device() if getattr(module, "is_initialized", bool)() else 0
+    elif class_name == "jaxlib.Device":
+        if device.process_index != device.client.process_index():
+            raise ValueError(
+                f"{operation}: {device!r} belongs to another process; pass one of "
+                "jax.local_devices()"
+            )
+        # Every vendor's platform is "gpu", and an `id` counts the devices of all processes.
+        platform = str(device).partition(":")[0] if device.platform == "gpu" else device.platform
+        ordinal = device.local_hardware_id
+    else:
+        raise TypeError(
+            f"{operation}: a device is a restride.Device, a name such as 'cpu', or PyTorch's or "
+            f"JAX's device object, not {device!r}"
+        )
+    return "cpu" if platform == "cpu" else f"{platform}:{ordinal}"
+
+
+def usable_device(device: DeviceLike, operation: str) -> Device:
     """A device that Restride can allocate on, which that of a foreign tensor need not be."""
     found = as_device(device, operation)
     return found if found is CPU or found._listing else as_device(str(found), operation)
@@ -156,11 +198,16 @@ def context_of(device: Device) -> Context:
     return device._context
 
 
-def first_open_gpu() -> int:
-    """The lowest ordinal of those that Restride is using, or else 0. It calls no driver."""
-    found = _found.get("cuda", ())
-    gpus = () if isinstance(found, str) else found
-    return next((ordinal for ordinal, gpu in enumerate(gpus) if gpu._context is not None), 0)
+def shared_backend(holder: Context | CommandQueue) -> SharedBackend:
+    """For a device that other libraries work on too."""
+    return cast(SharedBackend, holder.backend)
+
+
+def first_open_ordinal(backend_name: str) -> int:
+    """The lowest of its devices that Restride is using, or else 0. It calls no driver."""
+    found = _found.get(backend_name, ())
+    listed = () if isinstance(found, str) else found
+    return next((device._ordinal for device in listed if device._context is not None), 0)
 
 
 def _after_fork() -> None:

@@ -3,18 +3,62 @@
 from collections.abc import Iterable, Sequence
 
 from restride._backends.contract import Backend, DriverError, Fence, Queue
+from restride._backends.sharing import ForeignStream
 from restride._core import _native
 from restride._core._native import TensorBase
-from restride._runtime import foreign
-from restride._runtime.device import Device, context_of
+from restride._runtime.device import Context, Device, context_of, shared_backend
 from restride._runtime.event import Event, wait_until
-from restride._runtime.foreign import ForeignStream
 from restride._runtime.queue import CommandQueue, refusal
-from restride._runtime.storage import CUDA, Storage
+from restride._runtime.storage import ExternalStreams, Storage
+
+_MOST_QUEUES = 256  # that one device keeps; a second queue on one stream does no harm
 
 
-def queue_for(storage: Storage, stream: ForeignStream, operation: str) -> CommandQueue | None:
-    return foreign.queue_on(context_of(storage.open_device(operation)), stream, operation)
+def queue_on(context: Context, stream: ForeignStream, operation: str) -> CommandQueue | None:
+    """The queue that works on `stream`. None if that is not a stream of this device."""
+    backend, place = shared_backend(context), context.queue.place
+    try:
+        identity = backend.identify(stream.handle, operation)
+    except DriverError as error:
+        raise refusal(operation, place, error) from error
+    if identity is None:
+        return None
+    if stream.handle == backend.handle_of(context.queue.native):
+        return context.queue
+    if (queue := context.foreign_queues.get(identity)) is None:
+        if len(context.foreign_queues) >= _MOST_QUEUES:
+            context.foreign_queues.clear()
+        queue = CommandQueue(backend, place, backend.foreign_queue(stream.handle, stream.owner))
+        context.foreign_queues[identity] = queue
+    return queue
+
+
+def _queue_for(storage: Storage, stream: ForeignStream, operation: str) -> CommandQueue | None:
+    return queue_on(context_of(storage.open_device(operation)), stream, operation)
+
+
+def consumer_queue(storage: Storage, stream: ForeignStream, operation: str) -> CommandQueue:
+    """The queue on the stream for which the storage is to be exported."""
+    if (queue := _queue_for(storage, stream, operation)) is None:
+        raise ValueError(
+            f"{operation}: the tensor is on {storage.place} but the stream "
+            f"{stream.handle:#x} is on another device; pass a stream of the tensor's device"
+        )
+    return queue
+
+
+def share(
+    storage: Storage, queue: CommandQueue | None, later_streams: ExternalStreams, operation: str
+) -> None:
+    """Makes device memory, which already counts as exported, safe on the consumer's queue.
+
+    `later_streams` are where the consumer may use it from then on.
+    """
+    if queue is not None:
+        follow_others((storage,), [queue], operation)
+    storage.share_with(later_streams)
+    if queue is not None:
+        hand_over(storage, queue)
 
 
 def queues_of(storage: Storage, operation: str) -> tuple[list[CommandQueue], bool]:
@@ -22,7 +66,7 @@ def queues_of(storage: Storage, operation: str) -> tuple[list[CommandQueue], boo
     if (external_streams := storage.external_streams) is None or not storage.address:
         return [], False
     external_streams = external_streams.now(storage.ordinal)
-    queues = [queue_for(storage, stream, operation) for stream in external_streams.streams]
+    queues = [_queue_for(storage, stream, operation) for stream in external_streams.streams]
     known = [queue for queue in queues if queue is not None]
     # A producer may name a stream of the device that was current instead of the array's.
     return known, external_streams.is_unknown or len(known) < len(queues)
@@ -105,17 +149,17 @@ def hand_over(storage: Storage, queue: CommandQueue) -> None:
 
 def flush(queue: CommandQueue) -> None:
     """Waits until the driver has all of the queue's work, which may follow a host thread."""
-    backend = foreign.backend_of(queue)
+    backend = shared_backend(queue)
     wait_until(lambda: backend.is_flushed(queue.native))
 
 
-def unowned(tensor: TensorBase, home: Device) -> TensorBase:
+def unowned(tensor: TensorBase, device: Device) -> TensorBase:
     """The same memory, for work on its library's current stream, which is all the order it needs.
 
     Queued work does not keep it alive, so the library reuses it as early as after its own kernels.
     """
     address = tensor._storage.address
-    storage = Storage(address, None, CUDA, tensor._storage.ordinal)
-    storage.opened_device, storage.buffer = home, address
+    storage = Storage(address, None, tensor._storage.device_type, tensor._storage.ordinal)
+    storage.opened_device, storage.buffer = device, address
     layout = tensor.dtype, tensor.shape, tensor.strides, tensor._offset
     return _native.make_tensor(storage, *layout, tensor.readonly)

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from restride._backends.cpu import HOST
-from restride._runtime import foreign
-from restride._runtime.device import CPU, Device, as_device, context_of, usable_device
+from restride._backends.registry import SHARING
+from restride._backends.sharing import ForeignStream
+from restride._runtime.device import CPU, Device, DeviceLike, as_device, context_of, usable_device
 from restride._runtime.event import Event
+from restride._runtime.external import queue_on
 from restride._runtime.queue import CommandQueue, finish_all, raise_failure
 
 
@@ -19,7 +21,7 @@ class Stream:
 
     __slots__ = ("_device", "_queue")
 
-    def __init__(self, device: Device | str) -> None:
+    def __init__(self, device: DeviceLike) -> None:
         self._device = usable_device(device, "Stream")
         backend = HOST if self._device is CPU else context_of(self._device).backend
         self._queue = CommandQueue(backend, str(self._device))
@@ -49,7 +51,7 @@ class Stream:
         raise TypeError("pickle: a Stream belongs to its process; make a new one where it is used")
 
 
-def synchronize(device: Device | str | None = None) -> None:
+def synchronize(device: DeviceLike = None) -> None:
     """Waits for every stream of one device, or of all that are in use. It opens none."""
     place = None if device is None else str(as_device(device, "synchronize"))
     raise_failure(finish_all(place), "synchronize")
@@ -79,27 +81,41 @@ def queue_of(stream: object, devices: tuple[Device, ...], operation: str) -> Com
     if not isinstance(stream, Stream):
         return _foreign_queue(stream, devices, operation)
     if stream._device not in devices:
-        raise ValueError(
-            f"{operation}: the copy runs on {' and '.join(map(str, devices))} but the stream is on "
-            f"{stream._device}; pass a Stream('{devices[0]}'), or leave it out"
-        )
+        raise _misplaced(stream._device, devices, operation)
     return stream._queue
 
 
 def _foreign_queue(stream: object, devices: tuple[Device, ...], operation: str) -> CommandQueue:
-    found = foreign.read_stream(stream, operation)
-    if found is None:
-        raise TypeError(
-            f"{operation}: stream must be a restride.Stream, a CUDA stream object or None, not "
-            f"{type(stream).__name__}; make one with Stream('{devices[0]}')"
-        )
+    name, found = _read_foreign(stream, devices, operation)
     for device in devices:
-        kind, _, ordinal = str(device).partition(":")
-        is_candidate = kind == "cuda" and found.ordinal in (None, int(ordinal))
-        if is_candidate and (queue := foreign.queue_on(context_of(device), found, operation)):
+        is_candidate = device._sharing is SHARING[name] and found.ordinal in (None, device._ordinal)
+        if is_candidate and (queue := queue_on(context_of(device), found, operation)):
             return queue
-    place = "another CUDA device" if found.ordinal is None else f"cuda:{found.ordinal}"
-    raise ValueError(
+    elsewhere = f"another {SHARING[name].TITLE} device"
+    raise _misplaced(
+        elsewhere if found.ordinal is None else f"{name}:{found.ordinal}", devices, operation
+    )
+
+
+def _read_foreign(
+    stream: object, devices: tuple[Device, ...], operation: str
+) -> tuple[str, ForeignStream]:
+    """The name of the stream's back end, and the stream."""
+    for name, sharing in SHARING.items():
+        if isinstance(stream, ForeignStream):  # an adapter has read it, for one of the arrays
+            if any(device._sharing is sharing for device in devices):
+                return name, stream
+        elif (found := sharing.read_stream(stream, operation)) is not None:
+            return name, found
+    others = "".join(f", a {sharing.TITLE} stream object" for sharing in SHARING.values())
+    raise TypeError(
+        f"{operation}: stream must be a restride.Stream{others} or None, not "
+        f"{type(stream).__name__}; make one with Stream('{devices[0]}')"
+    )
+
+
+def _misplaced(place: object, devices: tuple[Device, ...], operation: str) -> ValueError:
+    return ValueError(
         f"{operation}: the copy runs on {' and '.join(map(str, devices))} but the stream is on "
         f"{place}; pass a Stream('{devices[0]}'), or leave it out"
     )

@@ -2,22 +2,23 @@
 
 from collections.abc import Callable
 
+from restride._backends.registry import SHARING
+from restride._backends.sharing import OpenDevice
 from restride._runtime.queue import CommandQueue, busy_queues, raise_failure
 from restride._timing.accelerators import torch_devices
-from restride._timing.cuda_driver import Driver, Gpu
 
 
 class Devices:
     def __init__(self, sync: Callable[[], object] | None) -> None:
-        self.gpus: list[Gpu] = []
+        self.gpus: list[OpenDevice] = []
         self.waits: dict[str, Callable[[], object]] = {}  # each covers all of a device's streams
         self._sync = sync
-        self._driver = Driver()
+        self._monitors = [sharing.new_monitor() for sharing in SHARING.values()]
 
     def discover(self) -> bool:
         """True if a device has come into use since the last call."""
         known = len(self.waits)
-        self.gpus = self._driver.open_gpus()
+        self.gpus = [gpu for monitor in self._monitors for gpu in monitor.open_devices()]
         self.waits = dict(torch_devices()) | {gpu.name: gpu.synchronize for gpu in self.gpus}
         return len(self.waits) > known
 
@@ -35,7 +36,8 @@ class Devices:
         return waited
 
     def close(self) -> None:
-        self._driver.close()
+        for monitor in self._monitors:
+            monitor.close()
 
 
 def _finish(queues: list[CommandQueue]) -> list[str]:

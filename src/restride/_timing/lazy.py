@@ -10,6 +10,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from restride._backends.registry import OWNER_OF_TYPE
+
 Wait: TypeAlias = Callable[[list[Any]], object]
 LazyArrays: TypeAlias = dict[tuple[str, Wait], list[Any]]  # by what to call them and how to wait
 _Sorter: TypeAlias = Callable[[Any, Collection[str]], tuple[str, Wait] | None]
@@ -29,7 +31,6 @@ _OPAQUE = (
     types.GeneratorType,
 )
 _DLPACK_HOST = (1, 3, 11)  # plain, and pinned by CUDA or ROCm
-_DLPACK_CUDA = (2, 13)  # plain and managed
 
 
 def find_lazy(value: object, synchronized: Collection[str]) -> LazyArrays:
@@ -191,7 +192,7 @@ def _sort_dlpack(array: Any, synchronized: Collection[str]) -> tuple[str, Wait] 
         kind, index = array.__dlpack_device__()
     except Exception:  # such as an Arrow array with nulls; each library has its own exception
         return None
-    if kind in _DLPACK_HOST or (kind in _DLPACK_CUDA and f"cuda:{index}" in synchronized):
+    if kind in _DLPACK_HOST or f"{OWNER_OF_TYPE.get(kind)}:{index}" in synchronized:
         return None
     return f"a download of {type(array).__name__}", _download_dlpack
 

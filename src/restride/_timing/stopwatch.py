@@ -1,14 +1,13 @@
 """Times the work on the devices' own clocks, with events queued before and after it."""
 
-import sys
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import cast
 
 from restride._backends.contract import ClockedBackend, Fence, Queue
-from restride._interop import cupy, pytorch
-from restride._runtime.foreign import LEGACY_STREAM, backend_of
+from restride._backends.sharing import OpenDevice
+from restride._interop.frameworks.registry import FRAMEWORKS
+from restride._runtime.device import shared_backend
 from restride._runtime.queue import CommandQueue
-from restride._timing.cuda_driver import Gpu
 from restride._timing.devices import Devices
 
 # If a GPU is busy this long after the last event, its work is on a stream that has no events.
@@ -20,7 +19,7 @@ class Stopwatch:
 
     def __init__(self, devices: Devices) -> None:
         self._devices = devices
-        self._gpus: list[Gpu] = []
+        self._gpus: list[OpenDevice] = []
         # The other devices on which this function has left work, from the sample after that on.
         self._queues: dict[ClockedBackend, Queue] = {}
         self._starts: dict[ClockedBackend, Fence] = {}
@@ -40,9 +39,11 @@ class Stopwatch:
     def stop(self, queues: list[CommandQueue]) -> None:
         for gpu in self._gpus:
             own = [queue for queue in queues if queue.place == gpu.name and _is_on_device(queue)]
-            self._is_partial |= not all(backend_of(queue).is_flushed(queue.native) for queue in own)
-            handles = {backend_of(queue).handle_of(queue.native) for queue in own}
-            gpu.stamp({LEGACY_STREAM, *handles, *_current_streams(gpu.ordinal)})
+            self._is_partial |= not all(
+                shared_backend(queue).is_flushed(queue.native) for queue in own
+            )
+            handles = {shared_backend(queue).handle_of(queue.native) for queue in own}
+            gpu.stamp({*handles, *_current_streams(gpu.ordinal)})
         for backend in {queue.backend for queue in queues if hasattr(queue.backend, "stamp")}:
             self._stamp(cast(ClockedBackend, backend), queues)
 
@@ -58,7 +59,7 @@ class Stopwatch:
     def close(self) -> None:
         """As soon as the devices are idle, and again if more work is found."""
         for gpu in self._gpus:
-            gpu.stamp([LEGACY_STREAM])
+            gpu.stamp()
         self._closings += 1
 
     def read(self) -> float | None:
@@ -84,8 +85,6 @@ def _is_on_device(queue: CommandQueue) -> bool:
 
 
 def _current_streams(ordinal: int) -> Iterator[int]:
-    torch: Any = sys.modules.get("torch")
-    if torch is not None and torch.cuda.is_initialized():
-        yield pytorch.current_stream(ordinal).handle
-    if sys.modules.get("cupy") is not None:
-        yield cupy.current_stream(ordinal).handle
+    for framework in FRAMEWORKS.values():
+        if framework.has_started() and (stream := framework.current_stream(ordinal)):
+            yield stream.handle

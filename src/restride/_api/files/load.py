@@ -19,9 +19,9 @@ from restride._api.files.mapping import map_file
 from restride._api.files.safetensors import shown
 from restride._api.tensors import empty
 from restride._core.dtypes import DType, as_dtype
+from restride._interop.ndarray import adopt
 from restride._runtime.device import CPU, Device, usable_device
 from restride._tensor import Tensor
-from restride._transfer.export import adopt
 
 Kind: TypeAlias = Literal["numpy", "torch", "jax", "cupy"] | None
 

@@ -1,5 +1,4 @@
-"""NVIDIA GPUs, through cuda-bindings. Each device works in its primary context."""
+"""NVIDIA GPUs, and all that Restride knows of CUDA. Each device works in its primary context.
 
-from restride._backends.cuda.backend import discover
-
-__all__ = ["discover"]
+`sharing` and `monitor` need no package. The other files need cuda-bindings.
+"""

@@ -22,6 +22,8 @@ from restride._backends.contract import (
 from restride._backends.cuda import compiler, driver
 from restride._backends.cuda.driver import Status, check, cu
 from restride._backends.cuda.queues import CudaQueues, Fence, Queue
+from restride._backends.cuda.sharing import DLPACK_TYPES
+from restride._backends.sharing import Location
 from restride._core.casting import CastOptions
 from restride._core.layout import Shape
 
@@ -36,7 +38,7 @@ def discover() -> list[Listing]:
             name = check(cu.cuDeviceGetName(256, device)).partition(b"\0")[0].decode()
             gibibytes = check(cu.cuDeviceTotalMem(device)) / 2**30
             description = f"{name}, sm_{_architecture(device)}, {gibibytes:.1f} GiB"
-            listings.append(Listing(description, functools.partial(Cuda, device, version)))
+            listings.append(Listing(description, functools.partial(Cuda, ordinal, device, version)))
     except DriverError as error:
         raise UnavailableError(
             f"NVIDIA's driver cannot list its GPUs ({error}); check that `nvidia-smi` works"
@@ -66,13 +68,13 @@ class _Launch(NamedTuple):
 class Cuda(CudaQueues):
     """A buffer is an address. The primary context is kept for good: others may be using it."""
 
-    dlpack_type = 2
+    dlpack_type = DLPACK_TYPES[0]
     is_cpu = False
     has_consumers = True
 
-    def __init__(self, device: Any, driver_version: int) -> None:
+    def __init__(self, ordinal: int, device: Any, driver_version: int) -> None:
         super().__init__(check(cu.cuDevicePrimaryCtxRetain(device)), driver_version)
-        self._device = device
+        self._ordinal, self._device = ordinal, device
         self.capacity: int = check(cu.cuDeviceTotalMem(device))
         self._peers: dict[Cuda, bool] = {self: True}
         self._building = threading.RLock()
@@ -102,6 +104,21 @@ class Cuda(CudaQueues):
             return bool(address + nbytes <= self.run(driver.pinned_end, address))
         except DriverError:
             return False
+
+    def check_location(self, location: Location, operation: str) -> None:
+        """A kernel that touched another context's memory would end the process's use of CUDA."""
+        if location.context in (0, int(self.context)):
+            return
+        if location.ordinal != self._ordinal:
+            raise ValueError(
+                f"{operation}: the array says that it is on cuda:{self._ordinal}, but its pointer "
+                f"is on cuda:{location.ordinal}; report this to the library that made it"
+            )
+        raise ValueError(
+            f"{operation}: the array belongs to a CUDA context other than the primary one of "
+            f"cuda:{self._ordinal}; make it under the primary context (in PyCUDA, import "
+            "pycuda.autoprimaryctx)"
+        )
 
     # Copies. With unified addresses one call serves them all, managed and mapped memory included.
 

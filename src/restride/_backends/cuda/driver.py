@@ -1,8 +1,9 @@
 """The CUDA driver: loading it, its errors, and the questions that need no context."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from restride._backends.contract import DriverError, UnavailableError
+from restride._backends.sharing import Location
 
 INSTALL = (
     "run `pip install 'cuda-bindings>=13,<14' 'nvidia-cuda-nvrtc>=13,<14'` (the cuda13 extra)",
@@ -100,12 +101,7 @@ def start() -> int:
     return version
 
 
-class Pointer(NamedTuple):
-    ordinal: int
-    context: int  # the only one that can use the memory, or 0
-
-
-def look_up(address: int) -> Pointer | None:
+def look_up(address: int) -> Location | None:
     """Where memory that a GPU can reach belongs. None if the driver does not know it."""
     questions = [
         _Attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
@@ -117,7 +113,7 @@ def look_up(address: int) -> Pointer | None:
     if not kind:  # the driver reports success and zeros, which look like device 0
         return None
     is_private = kind == cu.CUmemorytype.CU_MEMORYTYPE_DEVICE and not is_managed
-    return Pointer(ordinal, context if is_private else 0)
+    return Location(ordinal, context if is_private else 0)
 
 
 def pinned_end(address: int) -> int:

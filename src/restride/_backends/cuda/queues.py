@@ -14,9 +14,9 @@ from typing import Any
 
 from restride._backends.contract import DriverError, Queues
 from restride._backends.cuda.driver import Status, check, cu, error_of
+from restride._backends.cuda.handles import PER_THREAD_STREAM, check_handle
 from restride._core._native import Loan
 
-_PER_THREAD = 2  # the handle of each thread's default stream
 _RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 _NOT_READY = Status.CUDA_ERROR_NOT_READY
 _UNSUPPORTED = (Status.CUDA_ERROR_NOT_SUPPORTED, Status.CUDA_ERROR_CALL_REQUIRES_NEWER_DRIVER)
@@ -49,7 +49,7 @@ class Queue(Loan):
         # Each entry tries to take its turn, and says whether it did.
         self.backlog: deque[Callable[[], bool]] = deque()
         self.owner: object = None
-        self.thread = threading.get_ident() if int(stream) == _PER_THREAD else None
+        self.thread = threading.get_ident() if int(stream) == PER_THREAD_STREAM else None
 
 
 class _Backlogs:
@@ -255,14 +255,25 @@ class CudaQueues:
         check(self.call(cu.cuCtxSynchronize))
         return None
 
-    def is_capturing(self, handle: int) -> bool:
-        result = self.call(cu.cuStreamIsCapturing, handle)
-        return result[0] == Status.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT or bool(check(result))
-
-    def identify(self, handle: int) -> int | None:
-        if int(check(self.call(cu.cuStreamGetCtx, handle))) != int(self.context):
-            return None
-        return int(check(self.call(cu.cuStreamGetId, handle)))
+    def identify(self, handle: int, operation: str) -> int | None:
+        check_handle(handle, operation)
+        try:
+            result = self.call(cu.cuStreamIsCapturing, handle)
+            if result[0] == Status.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT or check(result):
+                raise RuntimeError(
+                    f"{operation}: the stream is capturing a CUDA graph, and Restride's copies "
+                    "cannot be replayed; make this call before or after the capture"
+                )
+            if int(check(self.call(cu.cuStreamGetCtx, handle))) != int(self.context):
+                return None
+            return int(check(self.call(cu.cuStreamGetId, handle)))
+        except DriverError as error:
+            if error.is_permanent:
+                raise
+            raise ValueError(
+                f"{operation}: the CUDA driver does not know the stream {handle:#x} ({error}); "
+                "check that it has not been destroyed"
+            ) from error
 
     def foreign_queue(self, handle: int, owner: object) -> Queue:
         queue = Queue(cu.CUstream(handle))

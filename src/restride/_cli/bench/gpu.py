@@ -16,8 +16,7 @@ from restride._cli.bench.transfers import (
     print_steady_allocations,
     steady_allocations,
 )
-from restride._runtime.device import context_of
-from restride._runtime.foreign import backend_of
+from restride._runtime.device import context_of, shared_backend
 
 SIDE, QUICK_SIDE = 8192, 2048  # of a float32 matrix. The first is far larger than a GPU's cache.
 _BATCH_SECONDS = 10e-3  # kernels are queued in batches this long, which hide the wait
@@ -37,9 +36,9 @@ PINNED, PAGEABLE, PERMUTE = Goal("driver", 0.95), Goal("torch", 2.0), Goal("driv
 def measure(device: restride.Device, side: int, rounds: int) -> dict[str, Any]:
     driver = Driver(device)
     # With the device current, so that no peer opens another.
-    peers = [driver, *backend_of(context_of(device)).run(installed_libraries)]
+    peers = [driver, *shared_backend(context_of(device)).run(installed_libraries)]
     bench = _Bench(device, driver, peers, rounds)
-    rows = backend_of(context_of(device)).run(lambda: list(bench.rows(side)))
+    rows = shared_backend(context_of(device)).run(lambda: list(bench.rows(side)))
     assert device._listing is not None
     report = {
         "device": str(device),

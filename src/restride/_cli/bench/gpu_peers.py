@@ -8,8 +8,7 @@ from typing import Any, Protocol
 from numpy.typing import NDArray
 
 import restride
-from restride._runtime.device import context_of
-from restride._runtime.foreign import backend_of
+from restride._runtime.device import context_of, shared_backend
 
 
 class Peer(Protocol):
@@ -37,7 +36,7 @@ class Driver:
         version = check(cu.cuDriverGetVersion())
         self.version = f"CUDA {version // 1000}.{version % 1000 // 10}"
         self._stream = check(
-            backend_of(context_of(device)).run(
+            shared_backend(context_of(device)).run(
                 cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING
             )
         )

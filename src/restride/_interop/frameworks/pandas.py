@@ -6,17 +6,21 @@ from typing import Any
 from numpy.typing import NDArray
 
 from restride._interop import ndarray
+from restride._interop.frameworks.adapter import Adapter
 from restride._interop.request import Request
 
 
-def read(x: Any, request: Request) -> NDArray[Any]:
-    if request.is_source and x.ndim == 1:
-        _check_no_nulls(x, str(request))
-    elif request.is_source and isinstance(x, sys.modules["pandas"].DataFrame):
-        for position, dtype in enumerate(x.dtypes):
-            if _has_mask(dtype):
-                _check_no_nulls(x.iloc[:, position], f"{request}[{x.columns[position]!r}]")
-    return ndarray.read_values(x, request)
+class Pandas(Adapter):
+    class_names = ("pandas.Series", "pandas.Index", "pandas.DataFrame", "pandas.ExtensionArray")
+
+    def read(self, x: Any, request: Request) -> NDArray[Any]:
+        if request.is_source and x.ndim == 1:
+            _check_no_nulls(x, str(request))
+        elif request.is_source and isinstance(x, sys.modules["pandas"].DataFrame):
+            for position, dtype in enumerate(x.dtypes):
+                if _has_mask(dtype):
+                    _check_no_nulls(x.iloc[:, position], f"{request}[{x.columns[position]!r}]")
+        return ndarray.read_values(x, request)
 
 
 def _has_mask(dtype: Any) -> bool:

@@ -8,16 +8,22 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from restride._backends.cuda.handles import LEGACY_STREAM, stream_of
+from restride._backends.sharing import ForeignStream
 from restride._core import _native
 from restride._core._native import TensorBase
 from restride._core.dtypes import DType
 from restride._interop.request import Request
-from restride._runtime.foreign import LEGACY_STREAM, ExternalStreams, ForeignStream
-from restride._runtime.storage import CUDA, HOST, OPENCL
+from restride._runtime import external
+from restride._runtime.device import HOST_TYPE
+from restride._runtime.storage import ExternalStreams
 
-_CUDA_MANAGED = 13
+# Device types.
+HOST: int = HOST_TYPE
+CUDA, _CUDA_MANAGED = 2, 13
+
 _VERSION = (1, 3)
-NO_STREAM = -1
+_NO_STREAM = -1
 
 _WIDTHS = (8, 16, 32, 64)
 _FLOAT8 = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
@@ -63,7 +69,7 @@ def read_exchanged(x: object, request: Request) -> TensorBase | None:
 
 @functools.lru_cache(16)
 def _stream_finder(table: object) -> Callable[[int], ForeignStream]:
-    return lambda ordinal: ForeignStream.of(_native.current_stream(table, ordinal) or 0).as_lent()
+    return lambda ordinal: stream_of(_native.current_stream(table, ordinal) or 0, is_lent=True)
 
 
 def note_producer(tensor: TensorBase, external_streams: ExternalStreams) -> None:
@@ -86,10 +92,8 @@ def read(x: Any, request: Request, *, is_legacy_writable: bool = False) -> Tenso
 def is_on_cuda(x: Any, request: object) -> bool:
     if not hasattr(x, "__dlpack_device__"):
         return False
-    return _pair(x.__dlpack_device__(), f"{request}.__dlpack_device__()")[0] in (
-        CUDA,
-        _CUDA_MANAGED,
-    )
+    device_type, _ = _pair(x.__dlpack_device__(), f"{request}.__dlpack_device__()")
+    return device_type in (CUDA, _CUDA_MANAGED)
 
 
 def _pair(value: Any, subject: str) -> tuple[int, int]:
@@ -101,9 +105,10 @@ def _pair(value: Any, subject: str) -> tuple[int, int]:
 
 
 def device_of(tensor: TensorBase) -> tuple[int, int]:
-    if tensor._storage.is_host:
+    storage = tensor._storage
+    if storage.is_host:
         return HOST, 0
-    return OPENCL if tensor._storage.device_type == OPENCL else CUDA, tensor._storage.ordinal
+    return storage.exported_type or storage.device_type, storage.ordinal
 
 
 def goes_to_host(tensor: TensorBase, dl_device: object) -> bool:
@@ -120,20 +125,20 @@ def goes_to_host(tensor: TensorBase, dl_device: object) -> bool:
     return wanted == (HOST, 0)
 
 
-def consumer_stream(stream: Any, is_host: bool) -> int:
-    """The handle that `__dlpack__`'s `stream` stands for, or NO_STREAM."""
+def consumer_stream(stream: Any, is_host: bool) -> ForeignStream | None:
+    """What `__dlpack__`'s `stream` stands for. None if there is no stream to order with."""
     if stream is None:
-        return NO_STREAM if is_host else LEGACY_STREAM
+        return None if is_host else stream_of(LEGACY_STREAM)
     if is_host:
         raise ValueError(f"__dlpack__: host memory has no streams; pass None, not {stream!r}")
     if isinstance(stream, bool) or not isinstance(stream, int | np.integer):
         raise TypeError(f"__dlpack__: stream must be an integer or None, not {stream!r}")
-    if not (stream == NO_STREAM or 0 < stream < 2**64):
+    if not (stream == _NO_STREAM or 0 < stream < 2**64):
         raise ValueError(
             f"__dlpack__: stream is {stream}; pass 1 for CUDA's legacy default stream, 2 for the "
             "per-thread one, a stream's handle, or -1 for no synchronisation"
         )
-    return int(stream)
+    return None if stream == _NO_STREAM else stream_of(int(stream))
 
 
 def is_versioned(max_version: object) -> bool:
@@ -169,3 +174,19 @@ def is_aligned(tensor: TensorBase, alignment: int) -> bool:
 def capsule_of(tensor: TensorBase, *, is_versioned: bool = False, is_copy: bool = False) -> object:
     """The caller rules out obstacles and dtypes with no name, and orders device memory."""
     return _native.to_capsule(tensor, _CODES[tensor.dtype], is_versioned, is_copy)
+
+
+def device_capsule(
+    tensor: TensorBase,
+    stream: ForeignStream | None,
+    later_streams: ExternalStreams,
+    operation: str,
+    **flags: bool,
+) -> object:
+    """`capsule_of`, for memory that is then safe to use on the consumer's `stream`."""
+    storage = tensor._storage
+    storage.open_device(operation)
+    queue = None if stream is None else external.consumer_queue(storage, stream, operation)
+    capsule = capsule_of(tensor, **flags)
+    external.share(storage, queue, later_streams, operation)
+    return capsule

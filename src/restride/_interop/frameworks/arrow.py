@@ -6,27 +6,36 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from restride._interop.frameworks.adapter import Adapter
 from restride._interop.request import Request
 
 
-def read(x: Any, request: Request) -> NDArray[Any]:
+class Arrow(Adapter):
+    class_names = ("pyarrow.Array", "pyarrow.ChunkedArray", "pyarrow.RecordBatch", "pyarrow.Table")
+
+    def read(self, x: Any, request: Request) -> NDArray[Any]:
+        is_table = hasattr(x, "column_names")
+        return _read_table(x, request) if is_table else _read_column(x, request)
+
+
+def _read_column(x: Any, request: Request) -> NDArray[Any]:
     arrow = sys.modules["pyarrow"]
     if isinstance(x, arrow.ChunkedArray):
         if x.num_chunks > 1:
             request.allow_copy(f"is in {x.num_chunks} chunks")
-        return read(x.chunk(0) if x.num_chunks == 1 else x.combine_chunks(), request)
+        return _read_column(x.chunk(0) if x.num_chunks == 1 else x.combine_chunks(), request)
     _check_no_nulls(x, str(request))
     if isinstance(x, arrow.FixedShapeTensorArray):
-        rows = read(x.storage, request).reshape(len(x), *x.type.shape)
+        rows = _read_column(x.storage, request).reshape(len(x), *x.type.shape)
         return rows.transpose(0, *(axis + 1 for axis in x.type.permutation or range(rows.ndim - 1)))
     if isinstance(x, arrow.ExtensionArray):
-        return read(x.storage, request)
+        return _read_column(x.storage, request)
     if isinstance(x, arrow.FixedSizeListArray):
-        items = read(x.flatten(), request)
+        items = _read_column(x.flatten(), request)
         return items.reshape(len(x), x.type.list_size, *items.shape[1:])
     if isinstance(x, arrow.DictionaryArray):
         request.allow_copy("is dictionary-encoded")
-        return read(x.dictionary_decode(), request)
+        return _read_column(x.dictionary_decode(), request)
     if x.type.num_fields:
         raise TypeError(
             f"{request} has the nested Arrow type {x.type}; "
@@ -40,13 +49,13 @@ def read(x: Any, request: Request) -> NDArray[Any]:
     return array
 
 
-def read_table(x: Any, request: Request) -> NDArray[Any]:
+def _read_table(x: Any, request: Request) -> NDArray[Any]:
     request.allow_copy("keeps each column apart")
     for name, column in zip(x.column_names, x.columns, strict=True):
         in_column = request._replace(name=f"{request.name}[{name!r}]")
         _check_no_nulls(column, str(in_column))
         if not sys.modules["pyarrow"].types.is_primitive(column.type):
-            read(column, in_column)  # nulls can hide in a dictionary or a child array
+            _read_column(column, in_column)  # nulls can hide in a dictionary or a child array
     return np.asarray(x)
 
 

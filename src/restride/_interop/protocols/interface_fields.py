@@ -19,7 +19,7 @@ from restride._runtime.storage import Storage
 _TYPESTR = r"[<>|=][biufcmMSUV][0-9]{1,9}(\[\w+\])?"
 
 
-class Description:
+class InterfaceFields:
     """One interface's dict, checked. Each error names its field."""
 
     def __init__(self, x: object, fields: Any, subject: str) -> None:

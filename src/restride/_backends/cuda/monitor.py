@@ -1,4 +1,4 @@
-"""The CUDA contexts that exist already, whichever library made them.
+"""For the timer: the CUDA contexts that exist already, whichever library made them.
 
 PyTorch, CuPy, JAX, Numba and Restride share one context for each GPU, and only the driver knows
 which are open. CuPy's own `synchronize` would open one. This needs no package.
@@ -11,19 +11,19 @@ from contextlib import contextmanager
 from ctypes import byref, c_float, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
-from restride._runtime.foreign import LEGACY_STREAM
+from restride._backends.cuda.handles import LEGACY_STREAM
 
 _L2_CACHE_SIZE = 38
 
 
-class Driver:
+class CudaMonitor:
     """Holds each context that it finds, until `close`."""
 
     def __init__(self) -> None:
         self._library: Any = None
         self._gpus: dict[int, Gpu] = {}
 
-    def open_gpus(self) -> list["Gpu"]:
+    def open_devices(self) -> list["Gpu"]:
         if self._library is None:
             try:
                 self._library = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
@@ -70,13 +70,17 @@ class Driver:
 
 
 class Gpu:
-    def __init__(self, driver: Driver, ordinal: int, device: c_int, context: c_void_p) -> None:
+    """An `OpenDevice`."""
+
+    def __init__(
+        self, monitor: CudaMonitor, ordinal: int, device: c_int, context: c_void_p
+    ) -> None:
         self.name, self.ordinal = f"cuda:{ordinal}", ordinal
         self.device, self.context = device, context
         self.events: list[c_void_p] = []
         self.filler = c_uint64()
-        self._call = driver.call
-        self._elapsed_time = driver.newest("cuEventElapsedTime")
+        self._call = monitor.call
+        self._elapsed_time = monitor.newest("cuEventElapsedTime")
         self._stamps = 0
 
     @contextmanager
@@ -92,15 +96,13 @@ class Gpu:
             self._call("cuCtxSynchronize")
 
     def restart(self) -> None:
-        """Forgets the stamps, and makes the first."""
         self._stamps = 0
-        self.stamp([LEGACY_STREAM])
+        self.stamp()
         self.synchronize()  # or work on another stream could overtake it
 
-    def stamp(self, streams: Iterable[int]) -> None:
-        """Notes when each stream gets this far."""
+    def stamp(self, streams: Iterable[int] = ()) -> None:
         with self._current():
-            for stream in streams:
+            for stream in {LEGACY_STREAM, *streams}:
                 if self._stamps == len(self.events):
                     event = c_void_p()
                     self._call("cuEventCreate", byref(event), 0)
@@ -109,7 +111,6 @@ class Gpu:
                 self._stamps += 1
 
     def read(self) -> list[float]:
-        """The seconds from the first stamp to each later one."""
         first, *later = self.events[: self._stamps]
         seconds, milliseconds = [], c_float()
         with self._current():

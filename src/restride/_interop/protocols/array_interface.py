@@ -8,37 +8,37 @@ import numpy as np
 from restride._core._native import TensorBase
 from restride._core.dtypes import DType
 from restride._core.views import is_dense
-from restride._interop.description import Description
+from restride._interop.protocols.interface_fields import InterfaceFields
 from restride._interop.request import Request
 from restride._runtime.storage import Storage
 
 
 def read(x: Any, fields: object, request: Request) -> TensorBase:
-    description = Description(x, fields, f"{request}.__array_interface__")
-    data = description.fields.get("data")
+    checked = InterfaceFields(x, fields, f"{request}.__array_interface__")
+    data = checked.fields.get("data")
     if not isinstance(data, tuple | list):
-        return _read_buffer(x, x if data is None else data, description)
-    address, is_readonly = description.pointer(data)
+        return _read_buffer(x, x if data is None else data, checked)
+    address, is_readonly = checked.pointer(data)
     # The dict too: NumPy's scalars keep the memory alive there.
-    return description.tensor(Storage(address, (x, fields)), 0, is_readonly)
+    return checked.tensor(Storage(address, (x, fields)), 0, is_readonly)
 
 
-def _read_buffer(x: object, data: Any, description: Description) -> TensorBase:
+def _read_buffer(x: object, data: Any, checked: InterfaceFields) -> TensorBase:
     try:
         memory = np.frombuffer(memoryview(data), np.uint8)
     except (TypeError, ValueError, BufferError):
         expected = "(pointer, read-only flag) or a contiguous buffer"
-        description.refuse(TypeError, "data", expected, description.fields.get("data"))
-    given = description.fields.get("offset")
-    offset = 0 if given is None else description.integer("offset", given, high=memory.size + 1)
+        checked.refuse(TypeError, "data", expected, checked.fields.get("data"))
+    given = checked.fields.get("offset")
+    offset = 0 if given is None else checked.integer("offset", given, high=memory.size + 1)
     storage = Storage(memory.__array_interface__["data"][0], (x, memory))
-    tensor = description.tensor(storage, offset, not memory.flags.writeable)
+    tensor = checked.tensor(storage, offset, not memory.flags.writeable)
     reaches = [(n - 1) * step for n, step in zip(tensor.shape, tensor.strides, strict=True)]
     start = offset + sum(reach for reach in reaches if reach < 0)
     end = offset + sum(reach for reach in reaches if reach > 0) + tensor.dtype.itemsize
     if tensor.nbytes and (start < 0 or end > memory.size):
         expected = f"a buffer with bytes {start} to {end}, for this `shape`, `strides` and `offset`"
-        description.refuse(ValueError, "data", expected, f"{memory.size} bytes")
+        checked.refuse(ValueError, "data", expected, f"{memory.size} bytes")
     return tensor
 
 

@@ -4,35 +4,97 @@ import functools
 import sys
 from typing import Any, NoReturn
 
+from restride._backends.cuda.handles import stream_of
+from restride._backends.sharing import ForeignStream
 from restride._core import _native
 from restride._core._native import TensorBase, from_torch
 from restride._core.dtypes import DType
 from restride._core.layout import Shape
-from restride._interop import dlpack
+from restride._interop.frameworks.adapter import Framework
+from restride._interop.protocols import dlpack
 from restride._interop.request import Request
-from restride._runtime.foreign import ExternalStreams, ForeignStream
+from restride._runtime.device import Device
 
 # Most real addresses are higher, which saves a call into PyTorch.
 _LARGEST_OFFSET = 2**44
 _OWN_CLASSES: set[type] = set()  # PyTorch's own, once seen: asking a class for its module is slow
 
 
-def read(x: Any, request: Request) -> TensorBase:
-    if type(x) not in _OWN_CLASSES:
-        _check_class(type(x), request)
-    try:
-        tensor: TensorBase | None = from_torch(x, request)
-    except (RuntimeError, BufferError) as error:
-        _explain(x, request, error)
-    if tensor is None:
-        tensor = _read_unusual(x, request)
-    ours: Any = tensor._storage
-    # A slice of a freed storage is exported as NULL plus its offset, which looks like a pointer.
-    if ours.address < _LARGEST_OFFSET and not ours.origin[1].nbytes() and tensor.nbytes:
-        _refuse_freed(request)
-    if not ours.is_host:
-        dlpack.note_producer(tensor, external_streams(ours.ordinal))
-    return tensor
+class PyTorch(Framework):
+    kind, title = "torch", "PyTorch"
+    class_names = ("torch.Tensor",)
+    device_types = (dlpack.HOST, dlpack.CUDA)
+
+    def read(self, x: Any, request: Request) -> TensorBase:
+        if type(x) not in _OWN_CLASSES:
+            _check_class(type(x), request)
+        try:
+            tensor: TensorBase | None = from_torch(x, request)
+        except (RuntimeError, BufferError) as error:
+            _explain(x, request, error)
+        if tensor is None:
+            tensor = _read_unusual(x, request)
+        ours: Any = tensor._storage
+        # A slice of a freed storage has NULL plus its offset, which looks like a pointer.
+        if ours.address < _LARGEST_OFFSET and not ours.origin[1].nbytes() and tensor.nbytes:
+            _refuse_freed(request)
+        if not ours.is_host:
+            dlpack.note_producer(tensor, self.streams_on(ours.ordinal))
+        return tensor
+
+    def check_device(self, tensor: TensorBase, operation: str) -> None:
+        if tensor._storage.is_host:
+            return
+        super().check_device(tensor, operation)
+        import torch
+
+        if torch.version.cuda is None:
+            raise RuntimeError(
+                f"{operation}: the tensor is on a GPU, and this PyTorch was built without CUDA; "
+                "install one with CUDA, or move the tensor with to('cpu')"
+            )
+
+    def has_dtype(self, dtype: DType) -> bool:
+        return _has_dtype(dtype)
+
+    def wrap(self, tensor: TensorBase, operation: str, beside: Any = None) -> Any:
+        import torch
+
+        return torch.from_dlpack(self.capsule_of(tensor, operation))
+
+    def check_no_gradient(self, x: Any, request: Request) -> None:
+        torch = sys.modules["torch"]
+        if torch.autograd.forward_ad.unpack_dual(x).tangent is not None:
+            raise ValueError(
+                f"{request} is a dual tensor, and its tangent would be lost; "
+                f"pass {request.name}.detach()"
+            )
+        if x.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                f"{request} requires grad, and no gradient would flow through the result; "
+                f"pass {request.name}.detach(), or call it under torch.no_grad()"
+            )
+
+    def note_write(self, x: Any) -> None:
+        """Lets autograd notice that a tensor which it saved has changed."""
+        sys.modules["torch"].autograd.graph.increment_version(x)
+
+    def current_stream(self, ordinal: int) -> ForeignStream:
+        import torch
+
+        stream = torch.cuda.current_stream(ordinal)
+        # Its own streams last for ever. An external one has its handle for an id.
+        return stream_of(stream.cuda_stream, is_lent=stream.stream_id == stream.cuda_stream)
+
+    def has_started(self) -> bool:
+        torch = sys.modules.get("torch")
+        return torch is not None and torch.cuda.is_initialized()
+
+    def allocate(self, shape: Shape, strides: Shape, dtype: DType, device: Device) -> Any:
+        import torch
+
+        steps, place = [stride // dtype.itemsize for stride in strides], torch.device(str(device))
+        return torch.empty_strided(shape, steps, dtype=getattr(torch, dtype.name), device=place)
 
 
 def _read_unusual(x: Any, request: Request) -> TensorBase:
@@ -72,35 +134,6 @@ def _read_older(x: Any, request: Request) -> TensorBase:
     return _native.from_capsule(capsule, request, False, True)
 
 
-def current_stream(ordinal: int) -> ForeignStream:
-    import torch
-
-    stream = torch.cuda.current_stream(ordinal)
-    found = ForeignStream.of(stream.cuda_stream)
-    # Its own streams last for ever. An external one has its handle for an id.
-    return found.as_lent() if stream.stream_id == found.handle else found
-
-
-def external_streams(ordinal: int) -> ExternalStreams:
-    return ExternalStreams.of_library(current_stream, ordinal)
-
-
-def check_has_cuda(operation: str) -> None:
-    import torch
-
-    if torch.version.cuda is None:
-        raise RuntimeError(
-            f"{operation}: the tensor is on a GPU, and this PyTorch was built without CUDA; "
-            "install one with CUDA, or move the tensor with to('cpu')"
-        )
-
-
-def empty_beside(x: Any, shape: Shape, strides: Shape, dtype: DType) -> Any:
-    """From PyTorch's allocator, for its current stream."""
-    torch, steps = sys.modules["torch"], [stride // dtype.itemsize for stride in strides]
-    return torch.empty_strided(shape, steps, dtype=getattr(torch, dtype.name), device=x.device)
-
-
 def _refuse_freed(request: Request) -> NoReturn:
     raise BufferError(
         f"{request} has elements but its storage was freed, as offloading and sharding do; "
@@ -138,44 +171,8 @@ def _explain(x: Any, request: Request, error: Exception) -> NoReturn:
     ) from error
 
 
-def check_no_gradient(x: Any, request: Request) -> None:
-    torch = sys.modules["torch"]
-    if torch.autograd.forward_ad.unpack_dual(x).tangent is not None:
-        raise ValueError(
-            f"{request} is a dual tensor, and its tangent would be lost; "
-            f"pass {request.name}.detach()"
-        )
-    if x.requires_grad and torch.is_grad_enabled():
-        raise ValueError(
-            f"{request} requires grad, and no gradient would flow through the result; "
-            f"pass {request.name}.detach(), or call it under torch.no_grad()"
-        )
-
-
-def note_write(tensor: TensorBase) -> None:
-    """Lets autograd notice that a tensor which it saved has changed."""
-    if (origin := tensor._storage.origin) is not None:
-        sys.modules["torch"].autograd.graph.increment_version(origin[0])
-
-
-def check_dtype(dtype: DType, operation: str) -> None:
-    if not _has_dtype(dtype):
-        cure = "cast to another dtype" if dtype.isnative else "use the machine's byte order"
-        raise TypeError(f"{operation}: PyTorch has no dtype {dtype}; {cure}, or stay in NumPy")
-
-
 @functools.lru_cache(64)
 def _has_dtype(dtype: DType) -> bool:
     import torch
 
     return dtype.isnative and dlpack.can_name(dtype) and hasattr(torch, dtype.name)
-
-
-def wrap(tensor: TensorBase) -> Any:
-    return from_capsule(dlpack.capsule_of(tensor))
-
-
-def from_capsule(capsule: object) -> Any:
-    import torch
-
-    return torch.from_dlpack(capsule)

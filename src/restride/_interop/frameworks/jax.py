@@ -1,0 +1,158 @@
+"""JAX arrays."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from restride._backends.cuda.handles import LEGACY_STREAM, stream_of
+from restride._core import _native
+from restride._core._native import TensorBase
+from restride._core.dtypes import DType
+from restride._core.layout import memory_order
+from restride._core.views import is_dense
+from restride._interop.frameworks.adapter import Framework
+from restride._interop.protocols import dlpack
+from restride._interop.request import ArrayOrTensor, Request
+from restride._runtime.external import consumer_queue
+from restride._runtime.storage import UNKNOWN, ExternalStreams
+
+_ALIGNMENT = 64
+
+
+class Jax(Framework):
+    kind, title = "jax", "JAX"
+    class_names = ("jax.Array", "jax.Tracer")
+    device_types = (dlpack.HOST, dlpack.CUDA)
+    needs_c_order = True  # its arrays show no strides, and its compiled code expects these
+
+    def read(self, x: Any, request: Request) -> ArrayOrTensor:
+        jax, name = sys.modules["jax"], request.name
+        if isinstance(x, jax.core.Tracer):
+            raise TypeError(
+                f"{request} is a JAX tracer, which has no memory; "
+                "call Restride outside jit, grad and vmap, or through jax.pure_callback"
+            )
+        if not isinstance(x.dtype, np.dtype):
+            raise TypeError(
+                f"{request} has JAX's dtype {x.dtype}; pass jax.random.key_data({name})"
+            )
+        if x.is_deleted():
+            raise ValueError(f"{request} was deleted or donated; pass the array that replaced it")
+        if (count := len(x.sharding.device_set)) > 1:
+            raise BufferError(
+                f"{request} is sharded over {count} devices, so it has no one block of memory; "
+                f"pass jax.device_get({name}), or the data of one of {name}.addressable_shards"
+            )
+        if not dlpack.can_name(x.dtype):
+            request.allow_copy(f"has dtype {x.dtype}, which JAX packs")
+            return np.asarray(x)
+        tensor = dlpack.read(x, request)
+        tensor._storage.is_frozen = True
+        if not tensor._storage.is_host:
+            # JAX has made the legacy stream wait for the array, and will never write to it again.
+            dlpack.note_producer(tensor, ExternalStreams((stream_of(LEGACY_STREAM),)))
+        if tensor.readonly:
+            return tensor
+        layout = tensor.dtype, tensor.shape, tensor.strides, tensor._offset
+        return _native.make_tensor(tensor._storage, *layout, True)
+
+    def has_dtype(self, dtype: DType) -> bool:
+        import jax
+
+        is_number = dlpack.can_name(dtype) or _is_narrow(dtype)
+        return is_number and dtype.isnative and hasattr(jax.numpy, dtype.name)
+
+    def check_dtype(self, dtype: DType, operation: str) -> None:
+        super().check_dtype(dtype, operation)
+        if (narrowed := sys.modules["jax"].dtypes.canonicalize_dtype(dtype)) != dtype:
+            raise TypeError(
+                f"{operation}: with x64 off, JAX would narrow {dtype} to {narrowed}; "
+                f"cast to {narrowed} yourself, or call jax.config.update('jax_enable_x64', True)"
+            )
+
+    def find_obstacle(self, tensor: TensorBase) -> str | None:
+        """JAX would refuse such memory, or copy it."""
+        if not tensor.dtype.isnative:
+            return "has the other byte order"
+        if _is_narrow(tensor.dtype):
+            return f"has dtype {tensor.dtype}, which JAX packs"
+        order = memory_order("K", tensor.shape, tensor.strides, "jax")
+        if not is_dense(tensor.shape, tensor.strides, tensor.dtype.itemsize, order):
+            return f"is not dense (shape {tensor.shape}, strides {tensor.strides})"
+        if not dlpack.is_aligned(tensor, _ALIGNMENT):
+            return f"is not aligned to {_ALIGNMENT} bytes"
+        return None
+
+    def is_risky(self, tensor: TensorBase) -> bool:
+        """JAX assumes that its memory never changes. Read-only is not enough: others may write."""
+        return not tensor._storage.is_frozen
+
+    def wrap(self, tensor: TensorBase, operation: str, beside: Any = None) -> Any:
+        if tensor._storage.is_host:
+            return _wrap_on_host(tensor, beside)
+        return _wrap_on_gpu(tensor, operation)
+
+
+def _is_narrow(dtype: DType) -> bool:
+    """Under 8 bits: padded to a byte by ml_dtypes, and packed by JAX."""
+    return dtype.itemsize == 1 and hasattr(ml_dtypes, dtype.name) and not dlpack.can_name(dtype)
+
+
+def _wrap_on_host(tensor: TensorBase, beside: Any) -> Any:
+    """Placed as the JAX array `beside` is, or on the CPU."""
+    import jax
+
+    if isinstance(beside, jax.core.Tracer):
+        beside = None
+    device = None if beside is None else next(iter(beside.devices()))
+    if device is None or device.platform != "cpu":
+        device, beside = jax.local_devices(backend="cpu")[0], None
+    is_committed = beside is not None and beside.committed
+    array = _native.to_ndarray(tensor, False)
+    if not array.flags.c_contiguous:  # only DLPack shares other orders, and it always commits
+        producer = _Producer(tensor, lambda stream: dlpack.capsule_of(tensor))
+        return jax.numpy.from_dlpack(producer, device=device)
+    with jax.default_device(device):
+        return jax.device_put(array, device if is_committed else None, may_alias=True)
+
+
+def _wrap_on_gpu(tensor: TensorBase, operation: str) -> Any:
+    import jax
+
+    if not dlpack.can_name(tensor.dtype):
+        raise TypeError(
+            f"{operation}: JAX packs {tensor.dtype}, and cannot be given it on a GPU; "
+            "cast to a dtype of 8 bits or more"
+        )
+    try:
+        jax.local_devices(backend="cuda")
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"{operation}: the tensor is on a GPU, and this JAX has no CUDA back end; "
+            "install its CUDA plugin, or move the tensor with to('cpu')"
+        ) from error
+
+    def export(stream: object) -> object:
+        consumer = dlpack.consumer_stream(stream, False)
+        capsule = dlpack.device_capsule(tensor, consumer, UNKNOWN, operation)
+        if stream is None and consumer is not None:  # then JAX waits for nothing
+            consumer_queue(tensor._storage, consumer, operation).record().wait()
+        return capsule
+
+    return jax.numpy.from_dlpack(_Producer(tensor, export))
+
+
+class _Producer:
+    """Offers read-only memory in the legacy capsule that JAX asks for: JAX never writes."""
+
+    def __init__(self, tensor: TensorBase, export: Callable[[object], object]) -> None:
+        self._tensor, self._export = tensor, export
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.device_of(self._tensor)
+
+    def __dlpack__(self, *, stream: object = None, **options: object) -> object:
+        return self._export(stream)

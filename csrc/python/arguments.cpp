@@ -10,6 +10,7 @@ namespace {
 
 constexpr const char* kCastings[] = {"same_kind", "unsafe", "safe"};
 constexpr const char* kRoundings[] = {"trunc", "nearest"};
+constexpr const char* kKinds[] = {"tensor", "numpy", "torch"};
 constexpr const char* kOrders[] = {"C", "F", "K"};
 
 // Both are set during the import.
@@ -45,9 +46,6 @@ bool read_integer(PyObject* object, long long& value) {
   return !overflows;
 }
 
-// Whether float32 is too narrow to scale it in.
-bool is_wide(ElementType type) { return type.size >= 4 && type.scalar != Scalar::Float32; }
-
 bool is_real(ElementType type) { return type.scalar < Scalar::Complex64; }
 
 }  // namespace
@@ -62,6 +60,12 @@ bool read_options(PyObject* saturate, PyObject* rounding, CastOptions& options) 
   const int index = index_of_word<kRoundings>(rounding);
   options = {saturate == Py_True, index == 1};
   return index >= 0 && PyBool_Check(saturate);
+}
+
+bool read_kind(PyObject* word, Kind& kind) {
+  const int index = word == Py_None ? 0 : index_of_word<kKinds>(word);
+  kind = Kind(index);
+  return index >= 0;
 }
 
 bool read_dtype(PyObject* spec, Operand& array) {
@@ -129,6 +133,24 @@ bool is_plain_cast(const Operand& dst, const Operand& src, Casting casting, Cast
            PyArray_EquivTypes(dst.dtype, src.dtype) && PyArray_EquivTypes(src.dtype, dst.dtype)));
 }
 
+bool read_pair(PyObject* target, PyObject* source, Casting casting, CastOptions options,
+               Operand& dst, Operand& src, SmallVector<Axis>& axes, Call& call) {
+  // A record may have gaps, which hold the fields that a view leaves out.
+  if (!read_operand(target, dst, call) || !read_operand(source, src, call) || !dst.is_writable ||
+      PyDataType_HASFIELDS(dst.dtype) || !is_plain_cast(dst, src, casting, options)) {
+    return false;
+  }
+  start_axes(dst, axes);
+  return broadcast(src, &Axis::src, axes);
+}
+
+bool is_scaled_as_double(const Operand& dst, const Operand& src) {
+  const auto is_wide = [](ElementType type) {
+    return type.size >= 4 && type.scalar != Scalar::Float32;
+  };
+  return is_wide(dst.type) || is_wide(src.type);
+}
+
 template <class Number>
 bool Scaling::Table::set(Number number, Scalar working) {
   const DefaultFloatMode mode;
@@ -186,7 +208,7 @@ bool Scaling::read(PyObject* scale, PyObject* shift, const Operand& dst, const O
                    const Span& written, SmallVector<Axis>& axes, CastOptions& options, Call& call) {
   if (scale == Py_None && shift == Py_None) return true;
   if (!is_real(dst.type) || !is_real(src.type)) return false;
-  const bool is_double = is_wide(dst.type) || is_wide(src.type);
+  const bool is_double = is_scaled_as_double(dst, src);
   const Scalar working = is_double ? Scalar::Float64 : Scalar::Float32;
   options.factor_size = is_double ? 8 : 4;
   // Adding +0 would turn -0 into +0.

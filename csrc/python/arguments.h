@@ -3,7 +3,7 @@
 #pragma once
 
 #include "memory/host_pool.h"
-#include "python/operand.h"
+#include "python/result.h"
 
 namespace restride::python {
 
@@ -11,6 +11,7 @@ enum class Casting { SameKind, Unsafe, Safe };
 
 bool read_casting(PyObject* word, Casting& casting);
 bool read_options(PyObject* saturate, PyObject* rounding, CastOptions& options);
+bool read_kind(PyObject* word, Kind& kind);
 
 // Gives `array` the dtype that `spec` names, which must be one of the engine's.
 bool read_dtype(PyObject* spec, Operand& array);
@@ -24,6 +25,13 @@ void order_like(const Operand& source, int* axes);
 
 // Whether the engine makes `dst`'s elements of `src`'s, with neither an error nor a warning.
 bool is_plain_cast(const Operand& dst, const Operand& src, Casting casting, CastOptions options);
+
+// The two sides of a `copyto`, and the axes that pair them.
+bool read_pair(PyObject* target, PyObject* source, Casting casting, CastOptions options,
+               Operand& dst, Operand& src, SmallVector<Axis>& axes, Call& call);
+
+// Whether float32 is too narrow for one of them.
+bool is_scaled_as_double(const Operand& dst, const Operand& src);
 
 // Scale and shift, as the engine takes them.
 class Scaling {

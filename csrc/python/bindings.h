@@ -14,6 +14,8 @@ void bind_operands(nb::module_& module);
 void bind_arguments(nb::module_& module);
 void bind_copy(nb::module_& module);
 void bind_convert(nb::module_& module);
+void bind_stack(nb::module_& module);
+void bind_trees(nb::module_& module);
 void bind_host_pool(nb::module_& module);
 void bind_loan(nb::module_& module);
 void bind_replay(nb::module_& module);

@@ -36,7 +36,7 @@ class Call {
     while (count_) Py_DECREF(few_[--count_]);
   }
 
-  bool is_unwatched = false;  // PyTorch has been asked: see `pytorch::read`
+  bool is_unwatched = false;  // PyTorch has been asked: see `pytorch::is_ready`
 
  private:
   static constexpr int kFew = 8;

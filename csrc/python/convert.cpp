@@ -35,10 +35,10 @@ PyObject* convert_if_plain(PyObject* const* args, Call& call) {
       !read_order(args[3], src, order)) {
     return nullptr;
   }
+  const Kind kind = src.is_torch ? Kind::Torch : Kind::NumPy;
   dst.dtype = src.dtype, dst.type = src.type, dst.ndim = src.ndim;
   for (int i = 0; i < src.ndim; ++i) dst.shape[i] = src.shape[i];
-  if ((dtype != Py_None && !read_dtype(dtype, dst)) ||
-      (src.is_torch && !pytorch::has_type(dst.type)) ||
+  if ((dtype != Py_None && !read_dtype(dtype, dst)) || !can_make(kind, dst.type, call) ||
       !is_plain_cast(dst, src, Casting::Unsafe, options) || !make_dense(dst, order)) {
     return nullptr;
   }
@@ -49,10 +49,11 @@ PyObject* convert_if_plain(PyObject* const* args, Call& call) {
   if (!scaling.read(args[4], args[5], dst, src, {}, axes, options, call)) {
     return nullptr;
   }
-  PyObject* const result = (src.is_torch ? pytorch::new_tensor : new_ndarray)(dst, call);
-  if (result && dst.count()) {
+  PyObject* const result = new_result(kind, dst);
+  if (!result) return nullptr;
+  call.keep(result);
+  if (dst.count())
     run(Copy(axes, src.type, dst.type, options, settings), dst.data, src.data, scaling);
-  }
   return result;
 }
 
@@ -79,21 +80,15 @@ bool copy_if_plain(PyObject* const* args, Call& call) {
   Operand dst, src;
   Casting casting;
   CastOptions options;
-  // A record may have gaps, which hold the fields that a view leaves out.
+  SmallVector<Axis> axes;
   if (!read_casting(args[2], casting) || !read_options(args[3], args[4], options) ||
-      !read_operand(args[0], dst, call) || !read_operand(args[1], src, call) || !dst.is_writable ||
-      PyDataType_HASFIELDS(dst.dtype) || !is_plain_cast(dst, src, casting, options)) {
+      !read_pair(args[0], args[1], casting, options, dst, src, axes, call)) {
     return false;
   }
-  SmallVector<Axis> axes;
-  start_axes(dst, axes);
   const bool is_empty = dst.count() == 0;
   const Span written = is_empty ? Span{} : span_of(dst);
   Scaling scaling;
-  if (!broadcast(src, &Axis::src, axes) ||
-      !scaling.read(args[5], args[6], dst, src, written, axes, options, call)) {
-    return false;
-  }
+  if (!scaling.read(args[5], args[6], dst, src, written, axes, options, call)) return false;
   if (!is_empty) {
     const Copy copy(axes, src.type, dst.type, options, settings);
     if (!has_distinct_destination(copy.layout())) return false;

@@ -5,12 +5,9 @@
 #include <nanobind/stl/vector.h>
 
 #include "python/numpy_hook.h"
-#include "python/operand.h"
+#include "python/result.h"
 
 namespace restride::python {
-
-// Python's header forgets the linkage before 3.13.
-extern "C" int PyTraceMalloc_Track(unsigned domain, std::uintptr_t block, size_t bytes);
 
 namespace {
 
@@ -88,28 +85,7 @@ void release_result(void* block) noexcept {
   pool_handler.allocator.free(pool_handler.allocator.ctx, block, 0);
 }
 
-// A PoolScope costs as much as a small copy. So the array is made over its memory, and then given
-// that memory as NumPy would have.
-PyObject* new_ndarray(Operand& array, Call& call) {
-  constexpr unsigned kTraceDomain = 389047;  // numpy.lib.tracemalloc_domain
-  const size_t bytes = std::max<Size>(array.nbytes(), 1);
-  array.data = static_cast<char*>(allocate_result(bytes));
-  if (!array.data) return nullptr;
-  if (array.count() == 0) std::fill_n(array.strides, array.ndim, 0);
-  Py_INCREF(array.dtype);
-  PyObject* const result =
-      PyArray_NewFromDescr(&PyArray_Type, array.dtype, array.ndim, array.shape, array.strides,
-                           array.data, NPY_ARRAY_WRITEABLE, nullptr);
-  if (!result) {
-    release_result(array.data);
-    throw Raised();
-  }
-  auto* const fields = reinterpret_cast<PyArrayObject_fields*>(result);
-  fields->flags |= NPY_ARRAY_OWNDATA;
-  fields->mem_handler = Py_NewRef(pool_capsule);
-  PyTraceMalloc_Track(kTraceDomain, reinterpret_cast<std::uintptr_t>(array.data), bytes);
-  return call.keep(result);
-}
+PyObject* result_handler() noexcept { return pool_capsule; }
 
 void bind_host_pool(nb::module_& module) {
   pool_capsule = PyCapsule_New(&pool_handler, "mem_handler", nullptr);

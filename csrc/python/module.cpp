@@ -9,6 +9,8 @@ NB_MODULE(_native, module) {
   bind_arguments(module);
   bind_copy(module);
   bind_convert(module);
+  bind_stack(module);
+  bind_trees(module);
   bind_host_pool(module);
   bind_loan(module);
   bind_replay(module);

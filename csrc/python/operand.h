@@ -31,6 +31,10 @@ struct Span {
 // The array must not be empty.
 Span span_of(const Operand& array);
 
+inline bool is_same(ElementType a, ElementType b) {
+  return a.scalar == b.scalar && a.size == b.size && a.is_swapped == b.is_swapped;
+}
+
 ElementType element_type_of(PyArray_Descr* dtype);
 PyArray_Descr* dtype_of(Scalar scalar);
 
@@ -60,13 +64,5 @@ inline bool broadcast(const Operand& array, Size Axis::* stride, SmallVector<Axi
   }
   return true;
 }
-
-// Gives a dense `array` memory from the pool, and returns the NumPy array that owns it. Null, with
-// no error set, if there is no memory.
-PyObject* new_ndarray(Operand& array, Call& call);
-
-// The memory behind results, which record and replay see. Any thread may call these.
-void* allocate_result(size_t bytes) noexcept;
-void release_result(void* block) noexcept;
 
 }  // namespace restride::python

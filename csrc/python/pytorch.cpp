@@ -2,9 +2,8 @@
 
 #include <atomic>
 #include <cstdlib>
-#include <cstring>
 
-#include "interop/tensor.h"
+#include "python/result.h"
 
 namespace restride::python::pytorch {
 namespace {
@@ -69,16 +68,11 @@ const Library* look_up(PyObject* torch) {
   return library = new Library(found);
 }
 
-const Library* library_for(PyTypeObject* type) {
-  const Library* torch = library;
-  if (!torch) {
-    if (std::strcmp(type->tp_name, "Tensor") && std::strcmp(type->tp_name, "Parameter")) return {};
-    PyObject* const module = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
-    if (!module || !(torch = look_up(module))) return nullptr;
-  }
-  const auto* const kind = reinterpret_cast<PyObject*>(type);
-  const bool is_its = kind == torch->tensor_class || kind == torch->parameter_class;
-  return is_its && torch->api ? torch : nullptr;
+// Null until PyTorch has been imported.
+const Library* find_library() {
+  if (const Library* const torch = library) return torch;
+  PyObject* const module = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
+  return module && PyModule_Check(module) ? look_up(module) : nullptr;
 }
 
 // Takes over the result of a call.
@@ -143,10 +137,19 @@ void delete_result(dlpack::Versioned* managed) {
 
 }  // namespace
 
+bool is_ready(Call& call) {
+  if (call.is_unwatched) return true;
+  const Library* const torch = find_library();
+  return call.is_unwatched = torch && torch->api && !is_watching(*torch);
+}
+
 bool read(PyObject* object, Operand& operand, Call& call) {
-  const Library* const torch = library_for(Py_TYPE(object));
-  if (!torch || (!call.is_unwatched && is_watching(*torch))) return false;
-  call.is_unwatched = true;
+  const Library* const torch = find_library();
+  PyObject* const type = interop::as_object(Py_TYPE(object));
+  if (!torch || (type != torch->tensor_class && type != torch->parameter_class) ||
+      !is_ready(call)) {
+    return false;
+  }
   // The export looks at neither of the two bits, and would give the wrong sign.
   if (is_true(PyObject_CallOneArg(torch->is_neg, object)) ||
       (is_true(Py_TYPE(torch->requires_grad)->tp_descr_get(torch->requires_grad, object, {})) &&
@@ -174,7 +177,7 @@ bool has_type(ElementType type) {
   return type.scalar != Scalar::Bytes && !type.is_swapped && kCodes[int(type.scalar)] != kNone;
 }
 
-PyObject* new_tensor(Operand& array, Call& call) {
+PyObject* new_tensor(Operand& array) {
   const Size bytes = array.nbytes();
   auto* const managed = static_cast<dlpack::Versioned*>(
       std::malloc(sizeof(dlpack::Versioned) + 2 * array.ndim * sizeof(std::int64_t)));
@@ -201,7 +204,7 @@ PyObject* new_tensor(Operand& array, Call& call) {
               {array.data, dlpack::kCpu, 0, array.ndim, code, bits, 1, shape, strides, 0}};
   void* tensor = nullptr;
   if (library.load()->api->import_object(managed, &tensor) != 0) throw Raised();
-  return call.keep(static_cast<PyObject*>(tensor));
+  return static_cast<PyObject*>(tensor);
 }
 
 void note_writes(PyObject* const* tensors, Size count, Call& call) {

@@ -10,12 +10,15 @@ namespace restride::python::pytorch {
 // or a transform follows.
 bool read(PyObject* object, Operand& operand, Call& call);
 
-// The rest may be called once a tensor has been read.
+// Whether PyTorch has been imported, and nothing follows this thread's operations.
+bool is_ready(Call& call);
 
 bool has_type(ElementType type);
 
-// Like `new_ndarray`, for a type that PyTorch has.
-PyObject* new_tensor(Operand& array, Call& call);
+// The rest may be called once it is ready.
+
+// As `new_result`, for a type that PyTorch has.
+PyObject* new_tensor(Operand& array);
 
 // Lets autograd notice that tensors which it saved have changed.
 void note_writes(PyObject* const* tensors, Size count, Call& call);

@@ -48,6 +48,28 @@ def copy_if_plain(
 ) -> bool:
     """Copies if a glance shows that the call is valid and safe. Otherwise it touches nothing."""
 
+def copy_tree_if_plain(
+    dst: object,
+    src: object,
+    casting: object,
+    saturate: object,
+    rounding: object,
+    scale: object,
+    shift: object,
+    /,
+) -> bool: ...
+def to_if_plain(tree: object, dtype: object, saturate: object, kind: object, /) -> Any: ...
+def stack_if_plain(
+    arrays: object,
+    dtype: object,
+    axes: object,
+    scale: object,
+    shift: object,
+    saturate: object,
+    rounding: object,
+    kind: object,
+    /,
+) -> Any: ...
 def copy(dst: NDArray[Any], src: NDArray[Any], saturate: bool, round_to_nearest: bool, /) -> bool:
     """The caller has ruled out a read-only destination and every overlap. False if empty."""
 

@@ -60,7 +60,7 @@ Size BoxFactors::reach() const {
 
 Factors BoxFactors::take(Size count) {
   const Size offset = origin_ + place_.offset;
-  if (pattern_ == Pattern::Dense && count >= kCastBlock) {
+  if (pattern_ == Pattern::Dense) {
     place_.advance(count);
     return {table_ + offset, size_};
   }
@@ -72,14 +72,13 @@ Factors BoxFactors::take(Size count) {
       place_.advance(run);
       at += run;
     }
-    if (count < kCastBlock) std::memset(buffer_ + count * size_, 0, (kCastBlock - count) * size_);
     return {buffer_, size_};
   }
 
   const Odometer::Level& level = place_.fastest();
   if (held_period_ != period_ || held_offset_ != offset || held_step_ != period_step_) {
     held_period_ = period_, held_offset_ = offset, held_step_ = period_step_;
-    Size filled = period_ == 1 ? kCastBlock : period_;
+    Size filled = period_;
     collect(0, offset, period_step_, filled);
     for (; period_ > 1 && filled < kCapacity; filled *= 2) {
       std::memcpy(buffer_ + filled * size_, buffer_, std::min(filled, kCapacity - filled) * size_);

@@ -17,7 +17,7 @@ class BoxFactors {
   // The most that the next `take` can serve.
   Size reach() const;
 
-  // The values of the next `count` elements. At least kCastBlock of them can be read.
+  // The values of the next `count` elements.
   Factors take(Size count);
 
  private:

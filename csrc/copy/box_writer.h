@@ -23,8 +23,7 @@ class BoxWriter {
     reads_source_ = plan_.method == Method::Rows;
     const Size run_elements = units_in(plan_.axes, plan_.dst_run) * plan_.unit.elements;
     casts_ = !task.cast.empty();
-    casts_into_runs_ =
-        casts_ && !plan_.is_streamed && run_elements >= kCastBlock && task.dst != task.src;
+    casts_into_runs_ = casts_ && !plan_.is_streamed && run_elements >= kCastBlock;
     // Streaming reads around its input, which only scratch allows.
     uses_buffer_ = !casts_into_runs_ && (casts_ || (plan_.is_streamed && reads_source_));
     if (plan_.is_streamed) task.kernels.start_stream(partial_, plan_.slots, spills_);
@@ -42,7 +41,7 @@ class BoxWriter {
 
   void write(const char* data, Size units) {
     // A cast can stream its results itself, which keeps reads and writes finely mixed.
-    while (plan_.streams_casts && task_.dst != task_.src && units) {
+    while (plan_.streams_casts && units) {
       char* const out = origin_ + rows_.offset + done_ * plan_.unit.dst;
       const Size length = std::min(units, run_ - done_);
       const Size to_line = -reinterpret_cast<std::uintptr_t>(out) % kLine;

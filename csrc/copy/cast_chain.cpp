@@ -166,15 +166,22 @@ void CastChain::add_common_cast(Scalar from, Scalar to, Size parts, CastOptions 
   if (limit) add(kernels.clamp[to == Scalar::Float64], parts, limit);
 }
 
-void CastChain::run_blocks(char* dst, const char* src, Size count, Leads leads, Factors scale,
-                           Factors shift) const {
+inline void CastChain::run_blocks(char* dst, const char* src, Size count, Leads leads,
+                                  Factors scale, Factors shift) const {
+  if (length_ > 1) return run_steps(dst, src, count, leads, scale, shift);
+  const Step& step = steps_[0];
+  step.kernel(dst, src, count * step.parts, leads,
+              {step.scales ? scale : Factors{}, shift, step.limit, step.rounds});
+}
+
+void CastChain::run_steps(char* dst, const char* src, Size count, Leads leads, Factors scale,
+                          Factors shift) const {
   const auto run_step = [&](const Step& step, char* out, const char* in, Size first, Size length,
                             Leads own) {
     const Operands operands{step.scales ? skip(scale, first) : Factors{}, skip(shift, first),
                             step.limit, step.rounds};
     step.kernel(out, in, length * step.parts, own, operands);
   };
-  if (length_ == 1) return run_step(steps_[0], dst, src, 0, count, leads);
   alignas(kLine) char between[2][kBetween];
   const Size chunk = kBetween / widest_;
   for (Size done = 0; done < count; done += chunk) {
@@ -189,23 +196,33 @@ void CastChain::run_blocks(char* dst, const char* src, Size count, Leads leads, 
   }
 }
 
+// Fewer than kCastBlock elements, by way of a whole block.
+void CastChain::run_part(char* dst, const char* src, Size count, Factors scale,
+                         Factors shift) const {
+  alignas(kLine) char blocks[4][kCastBlock * kWidestElement];
+  const auto pad = [&](char* block, const char* values, Size size) {
+    std::memset(block, 0, kCastBlock * size);
+    return static_cast<char*>(std::memcpy(block, values, count * size));
+  };
+  if (scale.step) scale.values = pad(blocks[2], scale.values, scale.step);
+  if (shift.step) shift.values = pad(blocks[3], shift.values, shift.step);
+  run_blocks(blocks[0], pad(blocks[1], src, src_size_), kCastBlock, {}, scale, shift);
+  std::memcpy(dst, blocks[0], count * dst_size_);
+}
+
 void CastChain::run(char* dst, const char* src, Size count, Leads leads, Factors scale,
                     Factors shift) const {
-  if (leads.streams && (reinterpret_cast<std::uintptr_t>(dst) % kLine || count % kCastBlock))
-    leads.streams = false;
-  if (count < kCastBlock) {
-    alignas(kLine) char in[kCastBlock * kWidestElement], out[kCastBlock * kWidestElement];
-    std::memset(in, 0, kCastBlock * src_size_);
-    std::memcpy(in, src, count * src_size_);
-    run_blocks(out, in, kCastBlock, {}, scale, shift);
-    std::memcpy(dst, out, count * dst_size_);
-    return;
-  }
-  run_blocks(dst, src, count & -kCastBlock, leads, scale, shift);
-  if (count % kCastBlock == 0) return;
-  const Size last = count - kCastBlock;  // overlaps the block before it
-  run_blocks(dst + last * dst_size_, src + last * src_size_, kCastBlock, leads, skip(scale, last),
-             skip(shift, last));
+  if (count < kCastBlock) return run_part(dst, src, count, scale, shift);
+  const Size whole = count & -kCastBlock;
+  if (whole != count || reinterpret_cast<std::uintptr_t>(dst) % kLine) leads.streams = false;
+  run_blocks(dst, src, whole, leads, scale, shift);
+  if (whole == count) return;
+  // The last block overlaps the one before it, unless that would cast its values twice.
+  const Size last = dst == src ? whole : count - kCastBlock;
+  scale = skip(scale, last), shift = skip(shift, last);
+  if (dst == src)
+    return run_part(dst + last * dst_size_, src + last * src_size_, count - last, scale, shift);
+  run_blocks(dst + last * dst_size_, src + last * src_size_, kCastBlock, leads, scale, shift);
 }
 
 }  // namespace restride

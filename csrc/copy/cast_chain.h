@@ -16,9 +16,9 @@ class CastChain {
   Size src_size() const { return src_size_; }
   Size dst_size() const { return dst_size_; }
 
-  // Casts dense runs that do not overlap, and touches nothing outside them. The chain must not be
-  // empty, and the caller holds a DefaultFloatMode. Only whole blocks that start on a line are
-  // streamed.
+  // Casts dense runs that are apart or the very same, and touches nothing outside them. The chain
+  // must not be empty, and the caller holds a DefaultFloatMode. Only whole blocks that start on a
+  // line are streamed.
   void run(char* dst, const char* src, Size count, Leads leads = {}, Factors scale = {},
            Factors shift = {}) const;
 
@@ -37,6 +37,9 @@ class CastChain {
                      const CastKernels& kernels);
   void add_common_cast(Scalar from, Scalar to, Size parts, CastOptions options,
                        const CastKernels& kernels);
+  void run_part(char* dst, const char* src, Size count, Factors scale, Factors shift) const;
+  void run_steps(char* dst, const char* src, Size count, Leads leads, Factors scale,
+                 Factors shift) const;
   void run_blocks(char* dst, const char* src, Size count, Leads leads, Factors scale,
                   Factors shift) const;
 

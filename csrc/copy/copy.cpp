@@ -4,6 +4,9 @@
 #include <cstring>
 #include <new>
 
+#include "copy/mover.h"
+#include "copy/pieces.h"
+#include "copy/plan.h"
 #include "copy/run_boxes.h"
 #include "copy/run_matrix.h"
 #include "memory/host_pool.h"
@@ -11,31 +14,6 @@
 #include "platform/thread_pool.h"
 
 namespace restride {
-namespace {
-
-constexpr Size kSmallBuffer = 8192;
-constexpr double kCheapTranspose = 20;  // cycles for a line
-
-// Calls visit(offset) for each index of the axes from `slowest` down to 1.
-template <class Visit>
-void for_each_row(const SmallVector<Axis>& axes, int slowest, Size Axis::* stride, Size offset,
-                  Visit& visit) {
-  if (slowest == 0) return visit(offset);
-  for (Size i = 0; i < axes[slowest].extent; ++i, offset += axes[slowest].*stride) {
-    slowest == 1 ? visit(offset) : for_each_row(axes, slowest - 1, stride, offset, visit);
-  }
-}
-
-bool is_packed_destination(const Layout& layout) {
-  Size bytes = layout.unit.dst;
-  for (const Axis& axis : layout.axes) {
-    if (axis.dst != bytes) return false;
-    bytes *= axis.extent;
-  }
-  return true;
-}
-
-}  // namespace
 
 int usable_threads(const Settings& settings) {
   return settings.follows_affinity ? std::min(settings.threads, available_cpus())
@@ -52,84 +30,57 @@ Copy::Copy(const SmallVector<Axis>& axes, ElementType from, ElementType to, Cast
 
 Copy::Route Copy::route() const {
   const Tuning& tuning = settings_.tuning;
-  if (layout_.is_scaled) return Route::Tiled;
-  if (layout_.is_dense() && traffic() <= tuning.cached_copy) return Route::Dense;
-  return traffic() <= std::min(tuning.small_copy, kSmallBuffer) ? Route::Small : Route::Tiled;
+  if (layout_.is_dense() && !layout_.is_scaled && traffic() <= tuning.cached_copy)
+    return Route::Dense;
+  const bool is_streamed = units_ * layout_.unit.dst >= tuning.streamed_copy;
+  return traffic() <= tuning.small_copy && !is_streamed ? Route::Pieces : Route::Planned;
 }
 
 int Copy::threads() const {
-  const Size shares = traffic() / std::max<Size>(1, settings_.tuning.thread_share);
-  return shares <= 1 ? 1 : static_cast<int>(std::min<Size>(shares, usable_threads(settings_)));
-}
-
-template <class Use>
-auto Copy::with_plan(const char* dst, const char* src, Use use) const {
-  const auto dst_address = reinterpret_cast<std::uintptr_t>(dst);
-  const Tuning& tuning = settings_.tuning;
-  const auto matrix =
-      plan_matrix(layout_, dst_address, reinterpret_cast<std::uintptr_t>(src), tuning);
-  // Boxes take longer to plan, and cannot beat whole squares by much.
-  if (matrix && matrix->cycles * kLine <= kCheapTranspose * layout_.unit.src &&
-      std::min(matrix->width(), matrix->height()) >= matrix->side)
-    return use(*matrix);
-  const BoxPlan boxes = plan_boxes(layout_, dst_address % kLine, *settings_.kernels, tuning);
-  return matrix && matrix->cycles < boxes.cycles ? use(*matrix) : use(boxes);
+  const Size share = std::max<Size>(1, settings_.tuning.thread_share);
+  if (traffic() < 2 * share) return 1;
+  const Size shares = traffic() / share;
+  return static_cast<int>(std::min<Size>(shares, usable_threads(settings_)));
 }
 
 void Copy::run(char* dst, const char* src, const char* scale, const char* shift) const {
-  const DefaultFloatMode mode;
   dst += layout_.origin.dst;
   src += layout_.origin.src;
-  if (dst == src && cast_.empty()) return;
-  switch (dst == src ? Route::Tiled : route()) {
-    case Route::Dense:
-      return cast_.empty() ? void(std::memcpy(dst, src, units_)) : cast_.run(dst, src, units_);
-    case Route::Small:
-      return run_small(dst, src);
-    case Route::Tiled:
-      const Task task{cast_,
-                      *settings_.kernels,
-                      settings_.tuning,
-                      dst,
-                      src,
-                      scale + layout_.origin.scale,
-                      shift + layout_.origin.shift,
-                      factor_size_};
-      return with_plan(dst, src, [&](const auto& plan) { run_plan(task, plan); });
+  Route chosen = route();
+  if (dst == src && is_in_place(layout_, dst - layout_.origin.dst, src - layout_.origin.src)) {
+    if (cast_.empty()) return;
+    chosen = Route::Pieces;  // what has just been read needs no fetching, and is best not streamed
   }
-}
-
-// Packs, casts and unpacks the whole array, leaving out the steps that it does not need.
-void Copy::run_small(char* dst, const char* src) const {
-  const Kernels& kernels = *settings_.kernels;
-  const SmallVector<Axis>& axes = layout_.axes;
-  const Unit& unit = layout_.unit;
-  const Axis& row = axes[0];
-  alignas(kLine) char packed[kSmallBuffer], converted[kSmallBuffer];
-  const bool is_packed = is_packed_destination(layout_);
-  char* result = is_packed ? dst : converted;
-
-  char* out = cast_.empty() ? result : packed;
-  auto pack = [&](Size offset) {
-    kernels.load(out, src + offset, row.src, row.extent, unit.src);
-    out += row.extent * unit.src;
-  };
-  for_each_row(axes, axes.size() - 1, &Axis::src, 0, pack);
-  if (!cast_.empty()) cast_.run(result, packed, units_ * unit.elements);
-  if (is_packed) return;
-  auto unpack = [&](Size offset) {
-    kernels.store({dst + offset, row.dst, unit.dst, row.extent}, result, {});
-    result += row.extent * unit.dst;
-  };
-  for_each_row(axes, axes.size() - 1, &Axis::dst, 0, unpack);
+  if (cast_.empty() && chosen == Route::Dense) return void(std::memcpy(dst, src, units_));
+  if (cast_.empty() && chosen == Route::Pieces && traffic() <= 2 * settings_.tuning.piece) {
+    SmallVector<Loop> loops;
+    for (const Axis& axis : layout_.axes) loops.push_back({axis.extent, axis.src, axis.dst});
+    Mover mover;
+    mover.choose(loops, layout_.unit.src, *settings_.kernels);
+    return mover.run(dst, src);
+  }
+  const DefaultFloatMode mode;
+  if (chosen == Route::Dense) return cast_.run(dst, src, units_);
+  const Task task{cast_,
+                  *settings_.kernels,
+                  settings_.tuning,
+                  dst,
+                  src,
+                  scale + layout_.origin.scale,
+                  shift + layout_.origin.shift,
+                  factor_size_};
+  if (chosen == Route::Pieces) return run_plan(task, PiecePlan(layout_, factor_size_, task.tuning));
+  std::visit([&](const auto& plan) { run_plan(task, plan); },
+             *plan_for(layout_, dst, src, task.kernels, task.tuning));
 }
 
 template <class AnyPlan>
 void Copy::run_plan(const Task& task, const AnyPlan& plan) const {
   const int threads = static_cast<int>(std::min<Size>(this->threads(), plan.tiles));
   const Size share = scratch_bytes(task, plan);
-  const host_pool::Block scratch(static_cast<char*>(host_pool::allocate(share * threads)));
-  if (!scratch) throw std::bad_alloc();
+  const host_pool::Block scratch(share ? static_cast<char*>(host_pool::allocate(share * threads))
+                                       : nullptr);
+  if (share && !scratch) throw std::bad_alloc();
   if (threads == 1) return run_tiles(task, plan, 0, plan.tiles, scratch.get());
 
   // Ranges shrink as the work runs out, so that a thread which is late or slow holds nobody up.
@@ -148,8 +99,13 @@ void Copy::run_plan(const Task& task, const AnyPlan& plan) const {
 }
 
 std::string Copy::describe() const {
-  if (route() != Route::Tiled) return route() == Route::Dense ? "dense" : "small";
-  return with_plan(nullptr, nullptr, [](const auto& plan) { return restride::describe(plan); });
+  if (route() == Route::Dense) return "dense";
+  if (route() == Route::Pieces) {
+    const PiecePlan plan(layout_, factor_size_, settings_.tuning);
+    return restride::describe(plan, *settings_.kernels);
+  }
+  return std::visit([](const auto& plan) { return restride::describe(plan); },
+                    *plan_for(layout_, nullptr, nullptr, *settings_.kernels, settings_.tuning));
 }
 
 }  // namespace restride

@@ -38,13 +38,9 @@ class Copy {
   std::string describe() const;
 
  private:
-  enum class Route { Dense, Small, Tiled };
+  enum class Route { Dense, Pieces, Planned };
   Route route() const;
   int threads() const;
-  void run_small(char* dst, const char* src) const;
-  // Calls `use` with the plan, which is of one of two kinds.
-  template <class Use>
-  auto with_plan(const char* dst, const char* src, Use use) const;
   template <class AnyPlan>
   void run_plan(const Task& task, const AnyPlan& plan) const;
 

@@ -45,7 +45,7 @@ struct RowSweep {
   void (*convert)(RowSweep&);  // if set, each step is a call, which stages one row
 };
 
-// A scale or a shift for each value. With a step of 0, kCastBlock equal ones serve for all.
+// A scale or a shift for each value. With a step of 0, one serves for all.
 struct Factors {
   const char* values;
   Size step;
@@ -147,9 +147,36 @@ struct Runs {
   Size step, bytes, count;
 };
 
+struct Loop {
+  Size count;
+  Size src, dst;  // strides in bytes
+};
+
+// Byte i of each 16-byte store is byte pick[i] of a 16-byte load. It holds a few whole cells.
+struct Window {
+  std::uint8_t pick[16];
+  Size start;  // of the first load, from the first cell
+  Size cells;  // in a window
+  Size count;  // of windows that stay inside a row; the other cells move byte by byte
+};
+
+// Three loops of units, the fastest first.
+struct Block {
+  Size unit;
+  Loop loops[3];
+  Window window;  // for shuffles, whose second loop is over the cells
+};
+using BlockKernel = void (*)(char* dst, const char* src, const Block& block);
+constexpr Size kMostChannels = 8, kWidestChannel = 8;
+
 struct Kernels {
   const char* name;
   const CastKernels* casts;
+  // All but the first may be null.
+  BlockKernel move_block, shuffle_block;
+  BlockKernel transpose_block[kWidestChannel + 1];           // by unit size
+  BlockKernel split[kWidestChannel + 1][kMostChannels + 1];  // by unit size and channels
+  BlockKernel merge[kWidestChannel + 1][kMostChannels + 1];
   TransposeKernel transpose[kWidestTransposed + 1];  // by unit size
   void (*gather)(char* out, const char* src, Size count, Size unit, const GatherTable& table,
                  Sweep& sweep, Size out_lead);

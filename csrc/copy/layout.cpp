@@ -5,8 +5,6 @@
 namespace restride {
 namespace {
 
-constexpr Size kWidestUnit = 512;  // longer dense runs are worth a loop of their own
-
 void merge_neighbours(SmallVector<Axis>& axes) {
   int kept = 0;
   for (const Axis& axis : axes) {

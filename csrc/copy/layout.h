@@ -8,6 +8,8 @@ namespace restride {
 
 constexpr Size kLongRun = 1024;  // bytes that hardware prefetchers follow by themselves
 
+constexpr Size kWidestUnit = 512;  // longer dense runs are worth a loop of their own
+
 inline Size round_up(Size value, Size multiple) {
   return (value + multiple - 1) / multiple * multiple;
 }

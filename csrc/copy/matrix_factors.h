@@ -22,7 +22,7 @@ class MatrixFactors {
     const Size rows = size ? plan.row_cuts.largest() : 0, columns = size ? plan.band : 0;
     row_offsets_ = scratch.take<Size>(rows);
     column_offsets_ = scratch.take<Size>(columns);
-    values_ = scratch.take<char>((rows * columns * plan.unit.elements + kCastBlock) * size);
+    values_ = scratch.take<char>(rows * columns * plan.unit.elements * size);
     const auto varies = [&](const Axis& axis) { return axis.*operand.stride != 0; };
     varies_in_column_ =
         operand.unit_step || std::any_of(plan.rows.begin(), plan.rows.end(), varies);
@@ -40,7 +40,7 @@ class MatrixFactors {
       }
       Cursor(plan_.columns, tile.column + first)
           .list(column_offsets_, count, base, operand_.offset, operand_.stride);
-      const Size rows = is_constant ? kCastBlock : tile.rows, columns = is_constant ? 1 : count;
+      const Size rows = is_constant ? 1 : tile.rows, columns = is_constant ? 1 : count;
       size_ == 4 ? lay_out<float>(rows, columns, is_constant)
                  : lay_out<double>(rows, columns, is_constant);
     }
@@ -56,8 +56,7 @@ class MatrixFactors {
       return value;
     };
     const Size elements = is_constant ? 1 : plan_.unit.elements;
-    T* const first = reinterpret_cast<T*>(values_);
-    T* out = first;
+    T* out = reinterpret_cast<T*>(values_);
     for (Size column = 0; column < columns; ++column) {
       if (!varies_in_column_) {
         out = std::fill_n(out, rows * elements, value_at(column_offsets_[column]));
@@ -68,7 +67,6 @@ class MatrixFactors {
         for (Size i = 0; i < elements; ++i) *out++ = value_at(offset + i * operand_.unit_step);
       }
     }
-    if (out < first + kCastBlock) std::fill(out, first + kCastBlock, T{});
   }
 
   const MatrixPlan& plan_;

@@ -63,8 +63,7 @@ class MatrixPlanner {
 
   Axis take(int index) {
     const Axis axis = rest_[index];
-    std::rotate(rest_.begin(), rest_.begin() + index, rest_.begin() + index + 1);
-    rest_.pop_front();
+    rest_.erase(index);
     return axis;
   }
 

@@ -15,7 +15,7 @@ class SmallVector {
   SmallVector(const SmallVector& other) { *this = other; }
   SmallVector& operator=(const SmallVector& other) {
     size_ = other.size_;
-    std::copy_n(other.items_, size_, items_);
+    for (int i = 0; i < size_; ++i) items_[i] = other.items_[i];
     return *this;
   }
 
@@ -32,7 +32,10 @@ class SmallVector {
 
   void push_back(const T& item) { items_[size_++] = item; }
   void truncate(int size) { size_ = size; }
-  void pop_front() { size_ = static_cast<int>(std::copy(begin() + 1, end(), begin()) - begin()); }
+  void erase(int i) {
+    for (--size_; i < size_; ++i) items_[i] = items_[i + 1];
+  }
+  void pop_front() { erase(0); }
 
   // Stable, and quick on the few, often sorted, items that there are.
   template <class Key>

@@ -57,7 +57,8 @@ Tuning detect_tuning() {
   const Size reported = processor.second_level_cache;
   const Size cache = reported ? std::clamp(reported, 256 * KiB, 2 * MiB) : 1 * MiB;
   Tuning tuning;
-  tuning.small_copy = 4 * KiB;
+  tuning.small_copy = 2 * MiB;
+  tuning.piece = 16 * KiB;
   tuning.cached_copy = cache;
   tuning.unfetched_copy = 8 * MiB;
   tuning.streamed_copy = 4 * MiB;

@@ -16,6 +16,7 @@ const Kernels* find_kernels(std::string_view name);
 // All sizes are in bytes.
 struct Tuning {
   Size small_copy;      // up to here plain loops beat planning
+  Size piece;           // and work on this much at a time
   Size cached_copy;     // up to here both sides may be in the core's own cache already
   Size unfetched_copy;  // up to here they are near enough to need no prefetching
   Size streamed_copy;   // from here on a result would leave the cache before anyone reads it
@@ -37,6 +38,7 @@ struct TuningField {
 };
 inline constexpr TuningField kTuningFields[] = {
     {"small_copy", &Tuning::small_copy},
+    {"piece", &Tuning::piece},
     {"cached_copy", &Tuning::cached_copy},
     {"unfetched_copy", &Tuning::unfetched_copy},
     {"streamed_copy", &Tuning::streamed_copy},

@@ -202,13 +202,44 @@ def test_transposes_of_several_tiles(engine, arenas, seed):
         steps = [slice(None, None, int(rng.choice([1] * 6 + [-1, 2]))) for _ in shape]
         src = np.empty(shape, source)[tuple(steps)].transpose(rng.permutation(len(shape)))
         layouts = strides_of(src), strides_of(np.empty(src.shape, target))
-        streaming = {"streamed_copy": int(rng.choice([0, 1 << 30]))}
+        streaming = {"streamed_copy": int(rng.choice([0, 1 << 30])), "small_copy": 0}
         scaled = source != target and rng.random() < 0.5
         factors = {"scale": random_factor(rng, src.shape), "shift": -2.5} if scaled else {}
         plan = check_copy(engine, rng, arenas, src.shape, *layouts, streaming, **factors)
         seen.update(plan.replace(";", "").replace(",", "").split() * plan.startswith("transpose"))
     for word in ("transpose", "staged", "streamed", "direct"):
         assert seen[word] >= 5, word
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_short_axes_without_a_plan(engine, arenas, seed):
+    """Every kernel's shortest rows and last overlapping step, right against a guard page."""
+    rng = np.random.default_rng(400 + seed)
+    pairs = [(name, name) for name in ("u1", "u1", "u2", "u4", "u8", "S3", "V6")]
+    pairs += [("u1", "f4"), ("f4", "u1"), ("i2", "f8"), ("f8", "f2")]
+    seen = collections.Counter()
+    for _ in range(400):
+        source, target = map(np.dtype, pairs[rng.integers(len(pairs))])
+        shape = [rng.integers(2, rng.choice([10, 20, 70])) for _ in range(rng.integers(1, 4))]
+        steps = [slice(None, None, int(rng.choice([1] * 5 + [-1, -1, 2, -3]))) for _ in shape]
+        src = np.empty(shape, source)[tuple(steps)].transpose(rng.permutation(len(shape)))
+        layouts = strides_of(src), strides_of(np.empty(src.shape, target))
+        unplanned = {"small_copy": 1 << 30, "streamed_copy": 1 << 30}
+        scaled = source != target and rng.random() < 0.5
+        factors = {"scale": random_factor(rng, src.shape), "shift": -2.5} if scaled else {}
+        seen.update(
+            check_copy(engine, rng, arenas, src.shape, *layouts, unplanned, **factors).split()
+        )
+    for word in ("small", "pieces", "transpose", "shuffle", "gather"):
+        assert seen[word] >= 5, word
+
+
+def test_one_layout_under_other_tunings_and_alignments(engine, arenas):
+    """Each has its own plan in the cache."""
+    rng = np.random.default_rng(15)
+    layouts = strides_of(np.empty((320, 192), "u2").T), strides_of(np.empty((192, 320), "u2"))
+    plans = {check_copy(engine, rng, arenas, (192, 320), *layouts) for _ in range(80)}
+    assert len(plans) >= 10
 
 
 def test_transposes_that_narrow_first(engine, arenas):

@@ -48,7 +48,9 @@ Settings random_settings(Random& random) {
   settings.threads = 2 + random() % (kMostThreads - 1);
   settings.follows_affinity = false;
   Tuning& tuning = settings.tuning;
-  tuning.small_copy = tuning.cached_copy = 0;
+  tuning.cached_copy = 0;
+  if (random() % 4) tuning.small_copy = 0;
+  tuning.piece = 1024;
   tuning.thread_share = 64;
   tuning.smallest_tile = tuning.largest_tile = 1024 << random() % 3;
   if (random() % 2) tuning.streamed_copy = 0;

@@ -62,7 +62,8 @@ def random_tuning(rng):
         return {}
     choices = {
         "threads": (1, 1, 2, 3),
-        "small_copy": (0, 4096),
+        "small_copy": (0, 4096, 1 << 30),
+        "piece": (100, 2048, 16384),
         "cached_copy": (0, 0, 1 << 20),
         "unfetched_copy": (0, 0, 1 << 20),
         "aliased_dst_run": (64, 512),

@@ -28,8 +28,14 @@ constexpr int kIndex = int(std::is_same_v<T, Flag>       ? Scalar::Bool
 template <class To, class From>
 constexpr void add_machine_cast(CastKernels& kernels) {
   constexpr bool kCanWrap = std::is_integral_v<From> && std::is_integral_v<To>;
-  kernels.between[0][kIndex<From>][kIndex<To>] = map_values<To, From, convert<To, From, false>>;
-  kernels.between[1][kIndex<From>][kIndex<To>] = map_values<To, From, convert<To, From, kCanWrap>>;
+  CastKernel& wrapping = kernels.between[0][kIndex<From>][kIndex<To>];
+  CastKernel& saturating = kernels.between[1][kIndex<From>][kIndex<To>];
+  if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To> && sizeof(To) >= 4) {
+    wrapping = saturating = floats_to_integers<To, From>;
+  } else {
+    wrapping = map_values<To, From, convert<To, From, false>>;
+    saturating = map_values<To, From, convert<To, From, kCanWrap>>;
+  }
 }
 
 template <class From, class... To>

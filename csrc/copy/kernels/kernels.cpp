@@ -1,4 +1,6 @@
 // Compiled once for each instruction set, which the build names in RESTRIDE_ISA.
+#include "copy/kernels/block.h"
+#include "copy/kernels/channels.h"
 #include "copy/kernels/move.h"
 #include "copy/kernels/shuffle.h"
 #include "copy/kernels/stream.h"
@@ -15,6 +17,21 @@ extern const CastKernels kCasts;
 
 namespace {
 
+template <int kUnit, int kChannels = 2>
+constexpr void add_block_kernels(Kernels& kernels) {
+#ifdef RESTRIDE_HAS_BYTE_SHUFFLE
+  constexpr bool kCanRegroup = true;
+#else
+  constexpr bool kCanRegroup = kUnit >= 4 || (kChannels & (kChannels - 1)) == 0;
+#endif
+  if constexpr (kCanRegroup) {
+    kernels.split[kUnit][kChannels] = regroup_block<true, kChannels, kUnit>;
+    kernels.merge[kUnit][kChannels] = regroup_block<false, kChannels, kUnit>;
+  }
+  if constexpr (kChannels < kMostChannels) add_block_kernels<kUnit, kChannels + 1>(kernels);
+  kernels.transpose_block[kUnit] = transpose_block<kUnit, kVector>;
+}
+
 constexpr Kernels all_kernels() {
   Kernels kernels{};
   kernels.name = RESTRIDE_NAME(RESTRIDE_ISA);
@@ -29,7 +46,14 @@ constexpr Kernels all_kernels() {
   kernels.transpose[4] = transpose<4>;
   kernels.transpose[8] = transpose<8>;
   kernels.transpose[16] = transpose<16>;
+  kernels.move_block = move_block;
+  add_block_kernels<1>(kernels);
+  add_block_kernels<2>(kernels);
+  add_block_kernels<4>(kernels);
+  add_block_kernels<8>(kernels);
 #ifdef RESTRIDE_HAS_BYTE_SHUFFLE
+  kernels.transpose_block[3] = transpose_block<3, kVector>;
+  kernels.shuffle_block = shuffle_block;
   kernels.transpose[3] = transpose<3>;
   kernels.shuffle = shuffle_bytes;
 #endif

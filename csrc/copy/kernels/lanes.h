@@ -33,6 +33,15 @@ RESTRIDE_INLINE V transpose_elements(V v, std::index_sequence<kIndex...>) {
   return RESTRIDE_PERMUTE(v, v, (kIndex % kRows * (sizeof...(kIndex) / kRows) + kIndex / kRows)...);
 }
 
+// The same within each lane, for a matrix with kColumns columns.
+template <int kColumns, class V, std::size_t... kIndex>
+RESTRIDE_INLINE V transpose_in_lanes(V v, std::index_sequence<kIndex...>) {
+  constexpr int kPerLane = 16 / sizeof v[0], kRows = kPerLane / kColumns;
+  return RESTRIDE_PERMUTE(
+      v, v,
+      (kIndex / kPerLane * kPerLane + kIndex % kRows * kColumns + kIndex % kPerLane / kRows)...);
+}
+
 template <int kWays, int kRows>
 RESTRIDE_INLINE Bytes<kVector> transpose_parts(Bytes<kVector> v) {
   using Parts = Vector<std::conditional_t<kWays == 2, u64, u32>, kVector>;

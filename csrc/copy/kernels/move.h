@@ -8,6 +8,7 @@ namespace {
 
 template <int kBytes>
 struct MoveExactly {
+  static constexpr bool kIsShort = true;
   static constexpr Size size() { return kBytes; }
   RESTRIDE_INLINE void operator()(char* to, const char* from) const {
     __builtin_memcpy(to, from, kBytes);
@@ -17,13 +18,38 @@ struct MoveExactly {
 // Between kBytes and twice that: two moves that overlap.
 template <int kBytes>
 struct MoveBothEnds {
+  static constexpr bool kIsShort = kBytes < 16;
   Size bytes;
   Size size() const { return bytes; }
   RESTRIDE_INLINE void operator()(char* to, const char* from) const {
-    __builtin_memcpy(to, from, kBytes);
-    __builtin_memcpy(to + bytes - kBytes, from + bytes - kBytes, kBytes);
+    constexpr int kPart = kBytes < kVector ? kBytes : kVector;
+    RESTRIDE_UNROLL
+    for (Size i = 0; i < 2 * kBytes; i += kPart) {
+      const Size at = i < kBytes ? i : bytes - 2 * kBytes + i;
+      store(to + at, load<Bytes<kPart>>(from + at));
+    }
   }
 };
+
+// More than a line. All stores but the first and last are aligned.
+struct MoveVectors {
+  static constexpr bool kIsShort = false;
+  Size bytes;
+  RESTRIDE_INLINE void operator()(char* to, const char* from) const {
+    if (bytes >= 2 * kPage) return void(__builtin_memcpy(to, from, bytes));
+    const auto move = [=](Size at) { store(to + at, load<Bytes<kVector>>(from + at)); };
+    move(0);
+    Size at = kVector - reinterpret_cast<std::uintptr_t>(to) % kVector;
+    for (; at + 2 * kVector < bytes; at += 2 * kVector) move(at), move(at + kVector);
+    move(lesser(at, bytes - kVector));
+    move(bytes - kVector);
+  }
+};
+
+template <class Visit>
+RESTRIDE_INLINE void for_each_step(Loop loop, char* dst, const char* src, Visit visit) {
+  for (; loop.count > 0; --loop.count, dst += loop.dst, src += loop.src) visit(dst, src);
+}
 
 struct MoveLines {
   Size bytes;
@@ -39,7 +65,7 @@ struct MoveLines {
   }
 };
 
-// Calls `loop` with the cheapest way to move that many bytes, fewer than a line.
+// Calls `loop` with the cheapest way to move that many bytes, at most a line.
 template <class Loop>
 RESTRIDE_INLINE void with_move(Size bytes, Loop loop) {
   if (bytes >= 32) return loop(MoveBothEnds<32>{bytes});

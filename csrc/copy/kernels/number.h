@@ -33,6 +33,36 @@ RESTRIDE_INLINE To float_to_integer(From x) {
   }
 }
 
+// Clears the low `kBits` bits, and sets the next one if any of them was set.
+template <int kBits>
+RESTRIDE_INLINE u64 round_to_odd(u64 bits) {
+  constexpr u64 kLow = (u64{1} << kBits) - 1;
+  return (bits | ((bits & kLow) + kLow)) & ~kLow;
+}
+
+// An integer of 64 bits that float64 holds exactly, and that rounds to float32 just as x would.
+template <class T>
+RESTRIDE_INLINE T to_odd_53_bits(T x) {
+  constexpr u64 kExact = u64{1} << 52;
+  const bool is_exact = (u64(x) + (std::is_signed_v<T> ? kExact : 0)) >> 53 == 0;
+  return is_exact ? x : T(round_to_odd<11>(u64(x)));
+}
+
+#if defined(__x86_64__) && !defined(__AVX512DQ__)
+constexpr bool kCastsLongVectors = false;  // between floats and integers of 64 bits
+#else
+constexpr bool kCastsLongVectors = true;
+#endif
+
+// Each half goes into the significand of a float64, and their sum rounds once.
+template <class From>
+RESTRIDE_INLINE double halves_to_float64(From x) {
+  constexpr u64 kSign = std::is_signed_v<From> ? u64{1} << 31 : 0;
+  const double high = bit_cast<double>((u64(x) >> 32) ^ (0x4530000000000000 | kSign));
+  const double low = bit_cast<double>((u64(x) & 0xFFFFFFFF) | 0x4330000000000000);
+  return (high - (0x1p84 + 0x1p52 + kSign * 0x1p32)) + low;
+}
+
 template <class To, class From, bool kSaturate>
 RESTRIDE_INLINE To convert(From x) {
   if constexpr (std::is_same_v<From, Flag>) {
@@ -40,6 +70,8 @@ RESTRIDE_INLINE To convert(From x) {
   } else if constexpr (std::is_same_v<To, Flag>) {
     return Flag(x != From(0));
   } else if constexpr (std::is_floating_point_v<To>) {
+    if constexpr (std::is_integral_v<From> && sizeof(From) == 8 && !kCastsLongVectors)
+      return To(halves_to_float64(sizeof(To) == 8 ? x : to_odd_53_bits(x)));
     return To(x);
   } else if constexpr (std::is_floating_point_v<From>) {
     return float_to_integer<To>(x);
@@ -50,13 +82,6 @@ RESTRIDE_INLINE To convert(From x) {
   }
 }
 
-// Clears the low `kBits` bits, and sets the next one if any of them was set.
-template <int kBits>
-RESTRIDE_INLINE u64 round_to_odd(u64 bits) {
-  constexpr u64 kLow = (u64{1} << kBits) - 1;
-  return (bits | ((bits & kLow) + kLow)) & ~kLow;
-}
-
 // A float32 that rounds to every small float just as x itself would.
 template <class From>
 RESTRIDE_INLINE float to_odd_float32(From x) {
@@ -64,9 +89,7 @@ RESTRIDE_INLINE float to_odd_float32(From x) {
     // 13 fraction bits are enough for float16, and stay exact down to bfloat16's subnormals.
     return float(bit_cast<double>(round_to_odd<52 - 13>(bit_cast<u64>(x))));
   } else if constexpr (sizeof(From) == 8) {
-    constexpr u64 kExact = u64{1} << 52;
-    const bool is_exact = u64(x) + (std::is_signed_v<From> ? kExact : 0) < 2 * kExact;
-    return to_odd_float32(double(is_exact ? x : From(round_to_odd<11>(u64(x)))));
+    return to_odd_float32(convert<double, From, false>(to_odd_53_bits(x)));
   } else if constexpr (sizeof(From) == 4 && std::is_integral_v<From>) {
     return to_odd_float32(double(x));
   } else {
@@ -82,15 +105,42 @@ RESTRIDE_INLINE T round_to_nearest(T x) {
   return (x < 0 ? -x : x) < kWhole ? (x + push) - push : x;
 }
 
+// A value is read before its own result is written, and no other: so a cast may work in place.
 template <Size kTo, Size kFrom, Size kGroup, class Cast>
-RESTRIDE_INLINE void cast_block(char* __restrict dst, const char* __restrict src, Cast& cast) {
-  if constexpr (kGroup < kVector) {
+RESTRIDE_INLINE void cast_block(char* dst, const char* src, Cast& cast) {
+  if constexpr (kGroup == 1) {
+    RESTRIDE_INDEPENDENT
+    for (Size i = 0; i < kCastBlock; ++i) cast(dst + i * kTo, src + i * kFrom);
+  } else if constexpr (kGroup < kVector) {
+    RESTRIDE_UNROLL
     for (Size i = 0; i < kCastBlock; i += kGroup) cast(dst + i * kTo, src + i * kFrom);
   } else {  // long already: unrolling would only slow the build
     _Pragma("GCC unroll 1") for (Size i = 0; i < kCastBlock; i += kGroup)
         cast(dst + i * kTo, src + i * kFrom);
   }
 }
+
+// Reads a scale or a shift, kCount vectors at a time.
+template <class T, int kCount>
+class FactorReader {
+ public:
+  using V = Vector<T, kVector>;
+
+  RESTRIDE_INLINE explicit FactorReader(Factors factors)
+      : next_(factors.values), step_(factors.step ? sizeof repeated_ : 0) {
+    if (step_ || !next_) return;
+    RESTRIDE_UNROLL
+    for (V& v : repeated_) v = splat<V>(load<T>(factors.values));
+    next_ = reinterpret_cast<const char*>(repeated_);
+  }
+
+  RESTRIDE_INLINE const char* take() { return (next_ += step_) - step_; }
+
+ private:
+  const char* next_;
+  const Size step_;
+  V repeated_[kCount];
+};
 
 // Calls cast(dst, src) on every kGroup values, which take kFrom bytes each and give kTo.
 template <Size kTo, Size kFrom, Size kGroup = 1, class Cast>
@@ -99,8 +149,10 @@ RESTRIDE_INLINE void for_each_value(char* dst, const char* src, Size count, Lead
   constexpr Size kBytes = kCastBlock * kTo;
   alignas(kLine) char block[kBytes];
   for (; count > 0; count -= kCastBlock, dst += kBytes, src += kCastBlock * kFrom) {
-    RESTRIDE_UNROLL
-    for (Size i = 0; i < kCastBlock * kFrom; i += kLine) prefetch(src + leads.src + i);
+    if (leads.src) {
+      RESTRIDE_UNROLL
+      for (Size i = 0; i < kCastBlock * kFrom; i += kLine) prefetch(src + leads.src + i);
+    }
     if (leads.dst) {
       RESTRIDE_UNROLL
       for (Size i = 0; i < kBytes; i += kLine) prefetch(dst + leads.dst + i);

@@ -23,8 +23,10 @@
 
 #if defined(__clang__)
 #define RESTRIDE_PERMUTE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#define RESTRIDE_INDEPENDENT  // Clang checks for overlap as it runs
 #else
-#define RESTRIDE_PERMUTE(a, b, ...) __builtin_shuffle(a, b, decltype(a){__VA_ARGS__})
+#define RESTRIDE_INDEPENDENT _Pragma("GCC ivdep")
+#define RESTRIDE_PERMUTE(a, b, ...) __builtin_shuffle(a, b, decltype(a == b){__VA_ARGS__})
 #endif
 
 namespace restride {
@@ -79,6 +81,12 @@ RESTRIDE_INLINE To bit_cast(From value) {
   return load<To>(&value);
 }
 
+// Unlike a sum with zero, this keeps the sign of a zero.
+template <class V, class T>
+RESTRIDE_INLINE V splat(T value) {
+  return value - V{};
+}
+
 template <class T>
 RESTRIDE_INLINE T lesser(T a, T b) {
   return a < b ? a : b;
@@ -130,6 +138,25 @@ RESTRIDE_INLINE void store_lanes(char* to, [[maybe_unused]] Size step, Bytes<kVe
 #else
   store(to, value);
 #endif
+}
+
+// Stores the first lane of each of n vectors, then the second of each, and so on.
+template <int n, int kBytes>
+RESTRIDE_INLINE void store_by_lanes(char* to, const Bytes<kBytes> (&v)[n]) {
+  RESTRIDE_UNROLL
+  for (int i = 0; i < n; ++i) {
+    if constexpr (kBytes == 16) {
+      store(to + 16 * i, v[i]);
+    } else if constexpr (kBytes == 32) {  // two lanes at a time
+      using Quads = Vector<u64, kBytes>;
+      const auto a = (Quads)v[2 * i % n], b = (Quads)v[(2 * i + 1) % n];
+      store(to + 32 * i, 2 * i + 1 < n ? RESTRIDE_PERMUTE(a, b, 0, 1, 4, 5)
+                         : 2 * i < n   ? RESTRIDE_PERMUTE(a, b, 0, 1, 6, 7)
+                                       : RESTRIDE_PERMUTE(a, b, 2, 3, 6, 7));
+    } else {
+      store_lanes(to + 16 * i, 16 * n, v[i]);
+    }
+  }
 }
 
 // `to` is aligned to a vector.

@@ -2,13 +2,13 @@
 // widen to float32, scale and shift, clamp, round, narrow.
 #pragma once
 
-#include "copy/kernels/number.h"
+#include "copy/kernels/machine_cast.h"
 #include "copy/kernels/small_float.h"
 
 namespace restride {
 namespace {
 
-using Block = Floats[4];  // kVector values
+using Quartet = Floats[4];  // kVector values
 
 template <class T>
 constexpr bool kIsFloat8 = sizeof(T) == 1 && std::is_class_v<T>;
@@ -25,7 +25,7 @@ RESTRIDE_INLINE Floats from_high_bits(Shorts wide) {
 }
 
 template <class From>
-RESTRIDE_INLINE void load_block(Block& x, const char* from) {
+RESTRIDE_INLINE void load_block(Quartet& x, const char* from) {
   constexpr Size kQuarter = sizeof(From) * kVector / 4;
   if constexpr (std::is_same_v<From, float>) {
     RESTRIDE_UNROLL
@@ -71,7 +71,7 @@ RESTRIDE_INLINE Shorts narrow_pair(Floats a, Floats b) {
 }
 
 template <class To>
-RESTRIDE_INLINE void store_block(char* to, const Block& x) {
+RESTRIDE_INLINE void store_block(char* to, const Quartet& x) {
   constexpr Size kQuarter = sizeof(To) * kVector / 4;
   if constexpr (std::is_same_v<To, float>) {
     RESTRIDE_UNROLL
@@ -106,7 +106,7 @@ RESTRIDE_INLINE void cast_plainly(char* to, const char* from) {
     return store_collected<2>(to, with_signs<To>(codes, pack_shorts<i8>(a, b)));
   }
 #endif
-  Block x;
+  Quartet x;
   load_block<From>(x, from);
   if constexpr (sizeof(From) == 1 && std::is_same_v<To, Bfloat16>) {  // nothing to round
     store_collected<2>(to, pack_ints((Ints)x[0] >> 16, (Ints)x[1] >> 16));
@@ -127,20 +127,22 @@ void cast_small(char* dst, const char* src, Size count, Leads leads, const Opera
           cast_plainly<To, From>(to, from);
         });
   }
-  Factors scale = operands.scale, shift = operands.shift;
+  const bool scales = operands.scale.values;
+  if constexpr (std::is_same_v<To, float> && !std::is_class_v<From>) {
+    if (scales && !operands.scale.step && !operands.shift.step && !operands.limit)
+      return scale_by_numbers<To, From>(dst, src, count, leads, operands);
+  }
+  FactorReader<float, 4> scale(operands.scale), shift(scales ? operands.shift : Factors{});
   const Floats limit = Floats{} + float(operands.limit);
   const bool clamps = operands.limit, rounds = std::is_integral_v<To> && operands.rounds;
   const auto cast = [&](char* to, const char* from) RESTRIDE_INLINE_LAMBDA {
-    Block x;
+    Quartet x;
     load_block<From>(x, from);
-    if (scale.values) {
+    if (scales) {
+      const char *const a = scale.take(), *const b = shift.take();
       RESTRIDE_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        x[i] = x[i] * load<Floats>(scale.values + i * kVector) +
-               load<Floats>(shift.values + i * kVector);
-      }
-      scale.values += kVector * scale.step;
-      shift.values += kVector * shift.step;
+      for (int i = 0; i < 4; ++i)
+        x[i] = x[i] * load<Floats>(a + i * kVector) + load<Floats>(b + i * kVector);
     }
     if (clamps) {
       RESTRIDE_UNROLL

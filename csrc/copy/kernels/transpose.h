@@ -16,10 +16,10 @@ using Unsigned = std::conditional_t<
 template <int kUnit>
 constexpr int kSide = transposed_side(kUnit);
 
-template <int kUnit, int kBytes>
-RESTRIDE_INLINE void transpose_lanes(Bytes<kBytes> (&rows)[kSide<kUnit>]) {
+// Interleaves the units of n rows. For kSide rows, that is a transpose.
+template <int kUnit, int kBytes, int n>
+RESTRIDE_INLINE void zip_rounds(Bytes<kBytes> (&rows)[n]) {
   using V = Vector<Unsigned<kUnit>, kBytes>;
-  constexpr int n = kSide<kUnit>;
   RESTRIDE_UNROLL
   for (int round = 1; round < n; round *= 2) {
     Bytes<kBytes> zipped[n];
@@ -62,14 +62,14 @@ RESTRIDE_INLINE void store_triples(char* to, Bytes<kBytes> padded) {
 
 // Transposes kSide units from each of kBytes / 16 * kSide source rows.
 template <int kUnit, int kBytes>
-RESTRIDE_INLINE void transpose_block(Bytes<kBytes> (&rows)[kSide<kUnit>], const char* from,
-                                     Size pitch) {
+RESTRIDE_INLINE void load_squares(Bytes<kBytes> (&rows)[kSide<kUnit>], const char* from,
+                                  Size pitch) {
   RESTRIDE_UNROLL
   for (int i = 0; i < kSide<kUnit>; ++i, from += pitch) {
     rows[i] = load_lanes<kBytes>(from, kSide<kUnit> * pitch);
     if constexpr (kUnit == 3) rows[i] = pad_triples(rows[i], std::make_index_sequence<kBytes>());
   }
-  transpose_lanes<kUnit, kBytes>(rows);
+  zip_rounds<kUnit, kBytes>(rows);
 }
 
 // kSide columns of kVectors * kBytes / kUnit rows. Each column's bytes are stored together.
@@ -79,7 +79,7 @@ RESTRIDE_INLINE void transpose_columns(char* to, Size out_pitch, const char* fro
   Bytes<kBytes> squares[kVectors][n];
   RESTRIDE_UNROLL
   for (int v = 0; v < kVectors; ++v)
-    transpose_block<kUnit, kBytes>(squares[v], from + v * (kBytes / 16 * n) * pitch, pitch);
+    load_squares<kUnit, kBytes>(squares[v], from + v * (kBytes / 16 * n) * pitch, pitch);
   RESTRIDE_UNROLL
   for (int i = 0; i < n; ++i, to += out_pitch) {
     RESTRIDE_UNROLL
@@ -145,7 +145,7 @@ RESTRIDE_INLINE void transpose_few_rows(char* out, const char* src, Size rows, S
     for (int i = 0; i < n; ++i) {
       square[i] = load<Bytes<kVector>>(src + column * kUnit + lesser<Size>(i, rows - 1) * pitch);
     }
-    transpose_lanes<kUnit, kVector>(square);
+    zip_rounds<kUnit, kVector>(square);
     for (int lane = 0; lane < kVector; lane += 16) {
       RESTRIDE_UNROLL
       for (int i = 0; i < n; ++i, out += rows * kUnit) {

@@ -1,0 +1,42 @@
+// A copy that stays in the cache, cut into pieces that fit in a buffer on the stack. This takes too
+// little thought to need a cache of plans, and no allocation.
+//
+// A piece is cast in runs. An operand that does not lie in such runs is moved to or from the
+// buffer.
+#pragma once
+
+#include <string>
+
+#include "copy/layout.h"
+#include "copy/task.h"
+
+namespace restride {
+
+enum OperandIndex { kSource, kDestination, kScale, kShift, kOperands };
+
+struct PiecePlan {
+  // The layout's first unit stays the first.
+  PiecePlan(const Layout& layout, Size factor_size, const Tuning& tuning);
+
+  SmallVector<Axis> axes;   // in the order of the buffer, fastest first
+  SmallVector<Size> block;  // how much of each axis a piece covers; the last may cover less
+  Size tiles;               // how many pieces there are
+  Size sizes[kOperands];    // of an element, or of a unit without a cast; 0 for no such operand
+  bool is_cast;
+  bool is_buffered[kOperands];
+  int run_axes;
+
+ private:
+  void order_axes(const Layout& layout);
+  Size choose_buffers();
+  void halve();
+};
+
+inline Size scratch_bytes(const Task&, const PiecePlan&) { return 0; }
+
+// Copies `count` pieces from `first` on.
+void run_tiles(const Task& task, const PiecePlan& plan, Size first, Size count, char*) noexcept;
+
+std::string describe(const PiecePlan& plan, const Kernels& kernels);
+
+}  // namespace restride

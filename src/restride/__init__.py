@@ -10,9 +10,9 @@ from restride._runtime.event import Event
 
 if _typing.TYPE_CHECKING:
     from restride import memory
-    from restride._api.chunked.copy_chunked import copy_chunked
-    from restride._api.files.load import load
-    from restride._api.files.save import save
+    from restride._api.convert_file import convert_file
+    from restride._api.copy_chunked import copy_chunked
+    from restride._api.files import load, save
     from restride._api.prefetch import prefetch
     from restride._api.stack import stack
     from restride._api.tensors import asarray, empty, view
@@ -33,6 +33,7 @@ __all__ = [
     "asarray",
     "compare",
     "convert",
+    "convert_file",
     "copy_chunked",
     "copyto",
     "devices",
@@ -59,12 +60,13 @@ _HOMES = {
     "Timing": "_timing.results",
     "asarray": "_api.tensors",
     "compare": "_timing.api",
-    "copy_chunked": "_api.chunked.copy_chunked",
+    "convert_file": "_api.convert_file",
+    "copy_chunked": "_api.copy_chunked",
     "devices": "_runtime.device",
     "empty": "_api.tensors",
-    "load": "_api.files.load",
+    "load": "_api.files",
     "prefetch": "_api.prefetch",
-    "save": "_api.files.save",
+    "save": "_api.files",
     "stack": "_api.stack",
     "synchronize": "_runtime.stream",
     "timeit": "_timing.api",

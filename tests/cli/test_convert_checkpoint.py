@@ -22,17 +22,24 @@ from support.checkpoints import (
 )
 
 import restride as rs
-from restride._api.files import cast_runs, checkpoint_output
-from restride._api.files.checkpoint import FLOATS
-from restride._api.files.overflow import count_overflows
 from restride._core import _native
+from restride._files import loop, runs
+from restride._files.formats import interface
+from restride._files.formats.interface import FLOATS
+from restride._files.losses import Losses
 
 CONVERT = "convert in.safetensors out.safetensors"
 
 
+def count_overflows(values, result):
+    losses = Losses()
+    losses.watcher(["x"])((slice(0, len(values)),), values, result)
+    return losses.overflows["x"]
+
+
 def test_only_floats_are_cast_and_the_bits_are_pytorchs(command, monkeypatch):
     torch, theirs = pytest.importorskip("torch"), pytest.importorskip("safetensors.torch")
-    monkeypatch.setattr(cast_runs, "PIECE_BYTES", 200)
+    monkeypatch.setattr(loop, "PIECE_BYTES", 200)
     w = torch.randn(31, 17, generator=torch.Generator().manual_seed(0))
     floats = {"w": w, "half": w.half(), "fp8": w.to(torch.float8_e4m3fn), "0-d": torch.tensor(0.1)}
     floats["empty"] = torch.ones(0, 3)
@@ -64,7 +71,7 @@ def test_block_scaled_tensors_pass_through_with_a_note(command):
     ],
 )
 def test_overflows_are_reported_by_tensor(command, monkeypatch, flags, fate, result):
-    monkeypatch.setattr(cast_runs, "PIECE_BYTES", 8)
+    monkeypatch.setattr(loop, "PIECE_BYTES", 8)
     arrays = {"fine": [1, np.inf, np.nan], "a\x1b": [1e5, 0, 0, -7e4, 1], "b": [1e9]}
     write("in.safetensors", {name: np.float32(values) for name, values in arrays.items()})
     status, _, err = command(f"{CONVERT} {flags}")
@@ -99,7 +106,7 @@ def test_a_value_overflows_when_it_rounds_past_the_largest(target, saturate):
 
 
 def test_memory_does_not_grow_with_a_tensor(command, monkeypatch):
-    monkeypatch.setattr(cast_runs, "PIECE_BYTES", 2**17)
+    monkeypatch.setattr(loop, "PIECE_BYTES", 2**17)
     write("in.safetensors", {"w": np.ones(2**22, "f4")})
     tracemalloc.start()
     try:
@@ -137,7 +144,7 @@ def test_shards_are_joined_and_split(command, monkeypatch):
     assert read_raw("all.safetensors") == expected
     assert read_metadata("all.safetensors") == {"format": "pt", "part": "2"}
 
-    monkeypatch.setattr(checkpoint_output, "SHARD_BYTES", 32)
+    monkeypatch.setattr(interface, "SHARD_BYTES", 32)
     assert command(f"convert all.safetensors {INDEX}") == (0, "", "")
     assert [read_raw(path) for path in sorted(Path().glob("model-*"))] == [
         {name: expected[name]} for name in "bac"
@@ -211,6 +218,7 @@ def test_ctrl_c_leaves_no_output(command, monkeypatch, output):
 
 def test_an_input_that_is_cut_meanwhile_is_an_error_and_not_a_crash(command, monkeypatch):
     write("in.safetensors", {"a": np.ones(9), "b": np.ones(9)})
+    monkeypatch.setattr(runs, "SMALL_BYTES", 0)  # so that there is a second read
     pwrite = os.pwrite
     monkeypatch.setattr(os, "pwrite", lambda *a: os.truncate("in.safetensors", 9) or pwrite(*a))
     assert "shrank" in command(CONVERT).refusal()
@@ -220,7 +228,7 @@ def test_an_input_that_is_cut_meanwhile_is_an_error_and_not_a_crash(command, mon
 @pytest.fixture
 def many_threads(monkeypatch):
     monkeypatch.setattr(_native, "threads", lambda: 4)
-    monkeypatch.setattr(cast_runs, "PIECE_BYTES", 64)
+    monkeypatch.setattr(loop, "PIECE_BYTES", 64)
 
 
 @pytest.mark.usefixtures("many_threads")

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from restride._api.chunked.blocks import Side, choose_extents, iter_blocks
+from restride._files.blocks import Side, choose_extents, iter_blocks
 
 
 def at_most(elements):

@@ -6,24 +6,24 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from restride._api.chunked import copier
-from restride._api.chunked.stores import Buffer
-from restride._api.files.convert_npy import convert_npy, read_source
-from restride._api.files.dense_file import DenseFile
-from restride._api.files.input_file import open_input
+from restride._files import loop
+from restride._files.conversion.convert import convert as convert_with
+from restride._files.conversion.options import Options
+from restride._files.file import File
+from restride._files.stores.dense import DenseFile
+from restride._files.stores.store import Scratch
 
 MATRIX = np.arange(1200, dtype="f4").reshape(30, 40)
 
 
 @pytest.fixture
 def convert(tmp_path, monkeypatch):
-    monkeypatch.setattr(copier, "_NOT_WORTH_A_THREAD", 200)
+    monkeypatch.setattr(loop, "_NOT_WORTH_A_THREAD", 200)
 
-    def convert(array, dtype=None, **options):
+    def convert(array, dtype=None, progress=None, **flags):
         np.save(tmp_path / "in.npy", array)
-        with open_input(str(tmp_path / "in.npy")) as file:
-            to = dtype and np.dtype(dtype)
-            convert_npy(read_source(file), str(tmp_path / "out.npy"), to, overwrite=True, **options)
+        options = Options(dtype and np.dtype(dtype), force=True, **flags)
+        convert_with(str(tmp_path / "in.npy"), str(tmp_path / "out.npy"), options, progress)
         return np.load(tmp_path / "out.npy", mmap_mode="r")
 
     return convert
@@ -121,9 +121,9 @@ def test_an_input_that_is_being_written_is_refused(convert, tmp_path, disturb, c
 
 def test_offsets_past_4_gib(tmp_path):
     with open(tmp_path / "sparse", "w+b") as file:
-        store = DenseFile("sparse", file.fileno(), 64, (3, 2**31), np.dtype("u2"))
+        store = DenseFile(File("sparse", file.fileno()), 64, (3, 2**31), np.dtype("u2"))
         block = (slice(1, 3), slice(5, 7))
         store.write(block, np.arange(8, dtype="u1"))
         assert os.pread(file.fileno(), 4, 64 + 2**33 + 10) == bytes([4, 5, 6, 7])
-        back = store.read(block, Buffer())
+        back = store.read(block, Scratch())
     assert back.tobytes() == bytes(range(8))

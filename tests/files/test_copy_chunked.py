@@ -9,7 +9,7 @@ import pytest
 from support.devices import opencl_devices, values
 
 import restride as rs
-from restride._api.chunked import copier
+from restride._files import loop
 
 zarr, h5py = pytest.importorskip("zarr"), pytest.importorskip("h5py")
 
@@ -19,7 +19,7 @@ KINDS = ["map", "fortran map", "zarr", "zarr shards", "h5py", "h5py chunks"]
 
 @pytest.fixture
 def make(tmp_path, monkeypatch):
-    monkeypatch.setattr(copier, "_NOT_WORTH_A_THREAD", 0)
+    monkeypatch.setattr(loop, "_NOT_WORTH_A_THREAD", 0)
     names = map(str, itertools.count())
 
     def make(kind, data, chunks=(3, 4, 5)):

@@ -22,8 +22,8 @@ from support.cuda import cuda_devices
 from support.devices import opencl_devices, values
 
 import restride as rs
-from restride._api.files import checkpoint
-from restride._api.files import load as load_module
+from restride._files import loading
+from restride._files.formats.index import MAX_INDEX_BYTES
 
 MATRIX = np.arange(12, dtype="f4").reshape(3, 4)
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -56,7 +56,7 @@ def assert_same(found, expected):
     ids=["C", "F", "swapped", "0-d", "empty"],
 )
 def test_reads_what_numpy_saves(array, dtype, device, monkeypatch):
-    monkeypatch.setattr(load_module, "_MAX_MEMORY", 40)
+    monkeypatch.setattr(loading, "MAX_MEMORY", 40)
     np.save("x.npy", array)
     tensor = rs.load("x.npy", dtype=dtype, device=device)
     assert (tensor.device, tensor.dtype.name) == (device, dtype or array.dtype.name)
@@ -79,7 +79,7 @@ def test_dtype_names_raw_elements():
 
 
 def test_dtype_casts_only_the_floats_of_a_checkpoint(device, monkeypatch):
-    monkeypatch.setattr(load_module, "_MAX_MEMORY", 40)
+    monkeypatch.setattr(loading, "MAX_MEMORY", 40)
     others = {"i": np.array([2**40 + 1]), "z": np.ones(2, "c8"), "mask": np.array(True)}
     write("m.safetensors", {"w": MATRIX / 3, "none": np.ones((0, 2), "f8"), **others})
     found = rs.load("m.safetensors", dtype="bfloat16", device=device)
@@ -105,7 +105,7 @@ def test_a_kind_that_cannot_be_on_the_device_is_refused():
 
 def test_a_stream_to_a_device_takes_little_host_memory(monkeypatch):
     device = opencl_devices()[0]
-    monkeypatch.setattr(load_module, "_MAX_MEMORY", 2**18)
+    monkeypatch.setattr(loading, "MAX_MEMORY", 2**18)
     array = np.arange(2**21, dtype="f4")
     np.save("x.npy", array)
     rs.load("x.npy", device=device, dtype="bfloat16")
@@ -334,7 +334,7 @@ def test_a_shard_may_be_in_a_subfolder():
         (lambda: Path(INDEX).write_text("[]"), ValueError, "not a JSON object"),
         (lambda: Path(INDEX).write_bytes(LFS_POINTER), ValueError, "Git LFS"),
         (lambda: os.truncate(INDEX, 30), ValueError, "not JSON at line 1"),
-        (lambda: os.truncate(INDEX, checkpoint.MAX_INDEX_BYTES + 1), ValueError, "the limit is"),
+        (lambda: os.truncate(INDEX, MAX_INDEX_BYTES + 1), ValueError, "the limit is"),
     ],
 )
 def test_a_broken_set_of_shards_is_refused(damage, error, cause):

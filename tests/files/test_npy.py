@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from restride._api.files import npy
+from restride._files.formats import npy
 
 
 def saved(array, version=None):

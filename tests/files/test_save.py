@@ -15,8 +15,8 @@ from support.devices import opencl_devices
 from support.system import run_python
 
 import restride as rs
-from restride._api.files import checkpoint_output, safetensors
-from restride._api.files import save as save_module
+from restride._files import saving
+from restride._files.formats import interface, safetensors
 
 CUBE = np.arange(60, dtype="f4").reshape(3, 4, 5)
 PATHS = ["x.npy", "x.safetensors", INDEX]
@@ -25,7 +25,7 @@ PATHS = ["x.npy", "x.safetensors", INDEX]
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(checkpoint_output, "SHARD_BYTES", 500)
+    monkeypatch.setattr(interface, "SHARD_BYTES", 500)
 
 
 def save(path, array):
@@ -48,7 +48,7 @@ def sources():
 
 
 def test_any_array_in_any_layout(monkeypatch):
-    monkeypatch.setattr(save_module, "_MAX_MEMORY", 400)
+    monkeypatch.setattr(saving, "MAX_MEMORY", 400)
     theirs = pytest.importorskip("safetensors.numpy")
     for x, expected in sources():
         rs.save("x.npy", x)
@@ -61,7 +61,7 @@ def test_any_array_in_any_layout(monkeypatch):
 def test_every_dtype_keeps_its_bits_both_ways():
     rng, fields, data = np.random.default_rng(0), {}, b""
     for code in safetensors.DTYPES:
-        size = safetensors.Entry(code, (3, 4)).nbytes
+        size = safetensors.count_bits(code, (3, 4)) // 8
         fields[code] = field(code, (3, 4), (len(data), len(data) + size))
         data += rng.integers(2 if code == "BOOL" else 256, size=size, dtype="u1").tobytes()
     Path("in.safetensors").write_bytes(raw(fields, data))
@@ -123,7 +123,7 @@ def test_tied_tensors_are_written_under_each_name():
 
 
 def test_a_transposed_array_is_never_copied_whole(monkeypatch):
-    monkeypatch.setattr(save_module, "_MAX_MEMORY", 2**20)
+    monkeypatch.setattr(saving, "MAX_MEMORY", 2**20)
     array = np.arange(2**21, dtype="u4").reshape(1024, -1).T
     tracemalloc.start()
     try:

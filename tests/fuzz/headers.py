@@ -14,11 +14,7 @@ import numpy as np
 
 import restride as rs
 from fuzz.driver import Choices, check_refusal
-from restride._api.files.checkpoint import open_checkpoint
-from restride._api.files.convert_checkpoint import convert_checkpoint
-from restride._api.files.convert_npy import convert_npy, read_source
-from restride._api.files.input_file import open_input
-from restride._api.files.safetensors import DTYPES
+from restride._files.formats.safetensors import DTYPES
 
 WORDS = [
     word.encode()
@@ -115,13 +111,8 @@ def check(data):
     except (ValueError, FileNotFoundError) as error:
         check_refusal(error, str(path.parent))
         return False
-    with open_input(str(path)) as file:
-        if isinstance(loaded, dict):
-            copy = str(path.with_name("copy.safetensors"))
-            with open_checkpoint(file) as checkpoint:
-                convert_checkpoint(checkpoint, copy, overwrite=True)
-        else:
-            convert_npy(read_source(file), copy := str(path.with_name("copy.npy")), overwrite=True)
+    copy = path.with_name("copy.safetensors" if isinstance(loaded, dict) else "copy.npy")
+    rs.convert_file(path, copy, force=True)
     assert _contents(rs.load(copy, kind="numpy")) == _contents(loaded)
     Path(copy).unlink()
     return True

@@ -16,7 +16,8 @@ import numpy as np
 
 from fuzz.driver import Choices, check_refusal
 from restride import memory
-from restride.memory import Plan, Trace, _report
+from restride.memory import Plan, Trace
+from restride.memory._planning import report
 
 WORDS = [
     word.encode()
@@ -101,7 +102,7 @@ def check(data):
         check_refusal(error, "cannot fit")
         return True
     assert plan.lower_bound <= plan.height
-    _report.render(plan, "input", None)
+    report.render(plan._content(), "input", None)
     _check_replay(plan)
     return True
 

@@ -66,7 +66,7 @@ BROKEN = {
     "pickle": (pickle.dumps({"w": np.ones(3)}), "a pickle"),
     "zip": (b"PK\x03\x04" + bytes(40), "PyTorch"),
     "zeros": (bytes(64), "not a safetensors file"),
-    "huge header": (b"\xff" * 8 + b"{}", "limit is 33,554,432"),
+    "huge header": (b"\xff" * 8 + b"{}", "limit is 100,000,000"),
     "header past the end": (b"\x00\x01" + bytes(6) + b"{}", "cut short inside its header"),
     "not utf-8": (raw(b'{"\xff":1}'), "not UTF-8"),
     "not json": (raw(b"{'a': 1}"), "line 1, column 2"),

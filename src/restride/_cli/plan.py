@@ -159,7 +159,7 @@ def _standing(height: int, lower_bound: int) -> str:
 
 def _check_outputs(args: argparse.Namespace) -> None:
     """Finds a wrong path before the search, not after it."""
-    from restride._api.atomic import draft_of
+    from restride._files.atomic import Drafts
 
     if args.html == "-":
         raise CommandError("the report cannot go to standard output; give --html a file name")
@@ -174,7 +174,8 @@ def _check_outputs(args: argparse.Namespace) -> None:
             raise CommandError(f"cannot write {name}: it is a folder; name a file in it")
         if not os.path.isdir(os.path.dirname(path)):
             raise CommandError(f"cannot write {name}: its folder is missing; create that first")
-        with _writing(name), draft_of(name, 0, overwrite=True):
+        with _writing(name), Drafts(overwrite=True) as drafts:
+            drafts.add(name, 0)
             taken.add(path)
 
 

@@ -1,14 +1,28 @@
 """What the commands say on standard error: failures, notes and progress."""
 
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
-from restride._api.progress import printable as printable
-from restride._api.progress import progress_bar as progress_bar
+from restride._files.progress import printable as printable
+from restride._files.progress import progress_bar as progress_bar
 
 
 class CommandError(Exception):
     """A failure that the user can mend. The message gives the cause, then the cure."""
+
+
+@contextmanager
+def refusing() -> Iterator[None]:
+    """Around a public function, whose errors give their cause and their cure."""
+    try:
+        yield
+    except OSError as error:
+        is_plain = error.filename is not None and "; " not in str(error.strerror)
+        reason = f"cannot read {error.filename}: {error.strerror}; check the path"
+        raise CommandError(reason if is_plain else error.strerror or error) from error
+    except (TypeError, ValueError) as error:
+        raise CommandError(error) from error
 
 
 def tell(message: str) -> None:

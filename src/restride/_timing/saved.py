@@ -5,7 +5,7 @@ import math
 import os
 from typing import Any, TypeVar, get_args
 
-from restride._api.atomic import atomic_output
+from restride._files.atomic import atomic_output
 from restride._timing.results import Comparison, Path, Sample, Stop, Timing
 from restride._timing.statistics import Estimate
 

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from restride._api.files.npy import can_name
 from restride._core.dtypes import as_dtype
 from restride._core.layout import normalize_axes
+from restride._files.formats.npy import can_name
 
 COLUMNS = ("name", "shape", "dtype", "index", "axes", "to")
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO
 
-from restride._api.atomic import atomic_output
+from restride._files.atomic import atomic_output
 from restride.memory._formats import stored, table, torch_traces
 from restride.memory._formats.stored import Content
 

@@ -1,1 +1,0 @@
-"""Copies that go a block at a time, between stores that need not fit in memory."""

@@ -1,1 +1,0 @@
-"""Arrays in files: .npy, and .safetensors with its shards."""

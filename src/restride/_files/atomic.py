@@ -1,0 +1,263 @@
+"""Output that appears whole or not at all: one file, several, or a new folder of them."""
+
+import errno
+import os
+import secrets
+import shutil
+import stat
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from restride._files.background import Background
+from restride._files.file import OPEN_FILES, File, spare_descriptors
+from restride._files.links import leads_into_cache
+
+_UNSUPPORTED = (errno.EPERM, errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
+_FEW_FILES = 4
+
+
+@contextmanager
+def atomic_output(path: str, size: int, *, overwrite: bool) -> Iterator[int]:
+    """Yields the descriptor of a new file of `size` bytes, named `path` if the block succeeds."""
+    with Drafts(overwrite=overwrite) as drafts:
+        with drafts.add(path, size).opened() as fd:
+            yield fd
+        drafts.commit()
+
+
+class Draft(File):
+    """A file that is to become `target`. It has no name, or else the name `hidden`."""
+
+    def __init__(self, name: str, target: str, hidden: str, old: os.stat_result | None) -> None:
+        super().__init__(name, None)
+        self.target, self.hidden, self.old = target, hidden, old
+        self.is_unnamed = False
+        self.stage = 0  # drafts are published in this order
+        self.spare: str | None = None  # a second name, which it has while they are
+
+    def write(self, data: bytes) -> None:
+        """Writes a header, or all of a small file."""
+        with self.opened() as fd, open(fd, "wb", closefd=False) as file:
+            file.write(data)
+
+    def flush(self, *, waits_for_disk: bool) -> None:
+        with self.opened() as fd:
+            if self.old:
+                _inherit_permissions(fd, self.old)
+            if waits_for_disk:
+                with _if_supported():
+                    os.fsync(fd)  # or a power cut could keep the new name and lose the data
+            else:
+                os.close(os.dup(fd))  # a network file system reports failed writes at a close
+
+    def _reopen(self) -> int:
+        return os.open(self.hidden, os.O_WRONLY)
+
+
+class Drafts(ExitStack):
+    """Files that get their names together, at `commit`. Otherwise they leave nothing behind.
+
+    Without `overwrite`, a name that is taken at any time is a FileExistsError. With it, a file
+    that is replaced passes on its permissions. The data is on disk before it has a name, unless a
+    power cut could lose nothing: it `is_derived` from files that stay, and replaces none.
+
+    If the files are to be in `new_folder`, that appears at once with all of them.
+    """
+
+    def __init__(
+        self, *, overwrite: bool, is_derived: bool = False, new_folder: str | None = None
+    ) -> None:
+        super().__init__()
+        self.overwrite, self.is_derived, self.new_folder = overwrite, is_derived, new_folder
+        self.obsolete: list[str] = []  # files to delete once the new ones stand
+        self.folders: list[str] = []  # to make, parents first
+        self._drafts: list[Draft] = []
+        self._most_open = _FEW_FILES
+
+    def add(self, path: str, size: int, *, follows: bool = True) -> Draft:
+        """A new file of `size` bytes. Unless it `follows` a symbolic link, it replaces the link."""
+        old = _file_to_replace(path, self.overwrite)
+        target = os.path.realpath(path) if follows and not leads_into_cache(path) else path
+        folder = os.path.dirname(target)
+        while folder in self.folders or folder == self.new_folder:  # which do not exist yet
+            folder = os.path.dirname(folder)
+        draft = Draft(path, target, _hidden_name(folder), old)
+        draft.awaits_disk = old is not None or not self.is_derived
+        if len(self._drafts) == _FEW_FILES:
+            self._most_open += spare_descriptors() * 3 // 4
+        stays_open = len(self._drafts) < self._most_open
+        self._drafts.append(draft)
+        # Registered first, so that an interrupt can never fall between creation and this.
+        self.callback(_remove, draft.hidden)
+        # Private until it has the old file's permissions, which may be narrower than the umask's.
+        mode = 0o600 if old else 0o666
+        with ExitStack() as briefly:
+            try:
+                fd = _open_unnamed(folder or os.curdir, mode) if stays_open else None
+                draft.is_unnamed = fd is not None
+                fd = _create(draft.hidden, mode) if fd is None else fd
+                (self if stays_open else briefly).callback(os.close, fd)
+                _reserve(fd, size)
+            except OSError as error:
+                error.filename = path
+                raise
+        draft.fd = fd if stays_open else None
+        return draft
+
+    def commit(self) -> None:
+        replaces = self.overwrite and any(os.path.lexists(each.target) for each in self._drafts)
+        for draft in self._drafts:
+            draft.flush(waits_for_disk=replaces or bool(self.obsolete) or not self.is_derived)
+        if len(self._drafts) == 1 and self.new_folder is None:
+            self._publish()
+            return
+        publishing = Background(self._publish)  # out of the reach of Ctrl-C
+        self.callback(publishing.abandon)
+        publishing.start()
+        publishing.wait()
+
+    def _publish(self) -> None:
+        for draft in self._drafts:
+            if draft.is_unnamed and draft.fd is not None:
+                _give_name(draft.fd, draft.hidden)
+        if self.new_folder is None:
+            self._publish_files()
+        else:
+            self._publish_folder(self.new_folder)
+        for path in (*self.obsolete, *(draft.spare for draft in self._drafts if draft.spare)):
+            with suppress(OSError):
+                os.unlink(path)
+
+    def _publish_files(self) -> None:
+        with ExitStack() as undo:
+            for folder in self.folders:
+                os.mkdir(folder)
+                undo.callback(os.rmdir, folder)
+            for draft in self._drafts:
+                if draft.spare is not None:
+                    with suppress(OSError):  # there may be no hard links
+                        os.link(draft.hidden, draft.spare)
+                        undo.callback(os.unlink, draft.spare)
+            can_undo = True
+            for draft in sorted(self._drafts, key=lambda draft: draft.stage):
+                replaces = os.path.lexists(draft.target)
+                (_rename if self.overwrite else _move_to_free_name)(draft.hidden, draft.target)
+                if can_undo := can_undo and not replaces:
+                    undo.callback(os.unlink, draft.target)
+                else:
+                    undo.pop_all()
+            undo.pop_all()
+
+    def _publish_folder(self, path: str) -> None:
+        hidden = _hidden_name(os.path.dirname(path))
+        self.callback(shutil.rmtree, hidden, ignore_errors=True)
+        for folder in (path, *self.folders):
+            os.mkdir(hidden + folder.removeprefix(path))
+        for draft in self._drafts:
+            _rename(draft.hidden, hidden + draft.target.removeprefix(path))
+        if os.path.lexists(path):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path)
+        _rename(hidden, path)
+
+
+def _hidden_name(folder: str) -> str:
+    return os.path.join(folder, f".restride-{secrets.token_hex(8)}.part")
+
+
+def _file_to_replace(path: str, overwrite: bool) -> os.stat_result | None:
+    try:
+        old = os.stat(path)
+    except FileNotFoundError:
+        old = None
+    if path.endswith(os.sep) or (old and stat.S_ISDIR(old.st_mode)):
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+    if old and not stat.S_ISREG(old.st_mode):
+        raise ValueError(f"{path} is a pipe or a device; name a regular file as the output")
+    if not overwrite and os.path.lexists(path):
+        raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path)
+    return old
+
+
+def _open_unnamed(folder: str, mode: int) -> int | None:
+    """A file that even SIGKILL cannot leave behind, where the system has such files."""
+    if hasattr(os, "O_TMPFILE") and os.path.isdir(OPEN_FILES):
+        # A failure that is not about O_TMPFILE shows again when the named file is made.
+        with suppress(OSError):
+            return os.open(folder, os.O_TMPFILE | os.O_WRONLY, mode)
+    return None
+
+
+def _give_name(fd: int, path: str) -> None:
+    # Python follows the link in /proc only when it is given a folder's descriptor.
+    open_files = os.open(OPEN_FILES, os.O_RDONLY)
+    try:
+        os.link(str(fd), path, src_dir_fd=open_files)
+    finally:
+        os.close(open_files)
+
+
+def _create(path: str, mode: int) -> int:
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+
+
+def _inherit_permissions(fd: int, old: os.stat_result) -> None:
+    # One at a time: members may set the group, only root the owner, and FAT has none of them.
+    with suppress(OSError):
+        os.fchown(fd, -1, old.st_gid)
+    with suppress(OSError):
+        os.fchmod(fd, old.st_mode & 0o777)
+    with suppress(OSError):
+        os.fchown(fd, old.st_uid, -1)
+
+
+def _reserve(fd: int, size: int) -> None:
+    """Finds a full disk before any work, and keeps scattered writes from fragmenting the file."""
+    if size and hasattr(os, "posix_fallocate"):
+        with _if_supported():
+            os.posix_fallocate(fd, 0, size)
+    with _if_supported():  # otherwise the writes make it grow
+        os.ftruncate(fd, size)
+
+
+@contextmanager
+def _if_supported() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+
+
+def _rename(old: str, new: str) -> None:
+    try:
+        os.replace(old, new)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+        try:
+            os.link(old, new)
+        except OSError:
+            reason = (
+                f"its file system refuses to rename the finished file ({error.strerror}); "
+                "write to a local disk, and copy the result there"
+            )
+            raise OSError(error.errno, reason, new) from None
+
+
+def _move_to_free_name(draft: str, target: str) -> None:
+    try:
+        os.link(draft, target)  # unlike a rename, fails if the name is taken
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+        os.close(_create(target, 0o600))
+        try:
+            _rename(draft, target)
+        except OSError:
+            _remove(target)
+            raise
+
+
+def _remove(path: str) -> None:
+    if os.path.lexists(path):
+        os.unlink(path)

@@ -1,0 +1,1 @@
+"""Converts a file into another: what `convert_file` and `restride convert` do."""

@@ -1,0 +1,140 @@
+"""Files that are read and written by position, whether or not a descriptor can be spared.
+
+Data moves by system calls and not through a memory map, where a full disk, a failing one or a file
+that shrinks would be a SIGBUS instead of an error.
+"""
+
+import os
+import resource
+import stat
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+OPEN_FILES = "/proc/self/fd"
+
+
+class File:
+    """`name` is for messages. While `fd` is None, the file is opened anew for each use."""
+
+    awaits_disk = False  # it will be flushed, so each write may as well start the disk
+
+    def __init__(self, name: str, fd: int | None) -> None:
+        self.name, self.fd = name, fd
+
+    @contextmanager
+    def opened(self) -> Iterator[int]:
+        try:
+            if self.fd is not None:
+                yield self.fd
+                return
+            fd = self._reopen()
+            try:
+                yield fd
+            finally:
+                os.close(fd)
+        except OSError as error:
+            error.filename = self.name
+            raise
+
+    def read_runs(self, starts: Sequence[int], memory: memoryview) -> None:
+        """Fills `memory` with runs of one length."""
+        length = len(memory) // len(starts)
+        with self.opened() as fd:
+            if len(starts) > 1:  # queues them all at the disk: read-ahead cannot foresee them
+                _advise(fd, "POSIX_FADV_WILLNEED", starts, length)
+            for index, start in enumerate(starts):
+                rest = memory[index * length : (index + 1) * length]
+                while rest:
+                    if not (count := os.preadv(fd, [rest], start)):
+                        raise ValueError(
+                            f"{self.name} shrank while it was read; wait for its writer to finish"
+                        )
+                    rest, start = rest[count:], start + count
+
+    def write_runs(self, starts: Sequence[int], memory: memoryview) -> None:
+        length = len(memory) // len(starts)
+        with self.opened() as fd:
+            for index, start in enumerate(starts):
+                rest = memory[index * length : (index + 1) * length]
+                while rest:
+                    count = os.pwrite(fd, rest, start)
+                    rest, start = rest[count:], start + count
+
+    def start_flush(self, starts: Sequence[int], length: int) -> None:
+        with self.opened() as fd:
+            _advise(fd, "POSIX_FADV_DONTNEED", starts, length)
+
+    def _reopen(self) -> int:
+        raise NotImplementedError
+
+
+class InputFile(File):
+    """A regular file, which closes at the end of a `with` block. `start` is its first bytes."""
+
+    def __init__(self, path: str) -> None:
+        self.stream = open(path, "rb", opener=_without_waiting)  # noqa: SIM115
+        super().__init__(path, self.stream.fileno())
+        try:
+            self.status = os.fstat(self.stream.fileno())
+            if not stat.S_ISREG(self.status.st_mode):
+                raise ValueError(f"{path} is a pipe or a device; save the input to a file first")
+            self.size, self.start = self.status.st_size, os.pread(self.stream.fileno(), 512, 0)
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> "InputFile":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Gives up `stream` and the descriptor. Runs can still be read."""
+        self.fd = None
+        self.stream.close()
+
+    def check_unchanged(self) -> None:
+        self._check(os.stat(self.name) if self.fd is None else os.fstat(self.fd))
+
+    def _reopen(self) -> int:
+        self.check_unchanged()
+        return _without_waiting(self.name, os.O_RDONLY)
+
+    def _check(self, now: os.stat_result) -> None:
+        before = self.status
+        if (now.st_mtime_ns, now.st_size) != (before.st_mtime_ns, before.st_size):
+            raise ValueError(
+                f"{self.name} changed while it was read; wait for its writer to finish"
+            )
+
+
+def spare_descriptors() -> int:
+    """How many more files this process may open."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    limit = 2**20 if limit == resource.RLIM_INFINITY else limit
+    try:
+        return limit - len(os.listdir(OPEN_FILES))
+    except OSError:
+        return limit // 4
+
+
+def as_path(path: object, operation: str, name: str = "path") -> str:
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise TypeError(
+            f"{operation}: {name} must be the name of a file, not {type(path).__name__}; "
+            "pass a str or a Path"
+        )
+    return os.fsdecode(path)
+
+
+def _without_waiting(path: str, flags: int) -> int:
+    """Opening a named pipe would wait for its writer."""
+    return os.open(path, flags | os.O_NONBLOCK)
+
+
+def _advise(fd: int, advice: str, starts: Sequence[int], length: int) -> None:
+    if hasattr(os, advice):
+        with suppress(OSError):  # only a hint
+            for start in starts:
+                os.posix_fadvise(fd, start, length, getattr(os, advice))

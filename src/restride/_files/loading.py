@@ -1,0 +1,137 @@
+"""Brings stores into new arrays, on any device."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from restride._core.dtypes import DType
+from restride._files.blocks import whole
+from restride._files.copies import as_kind, converted, new_array
+from restride._files.file import File, InputFile
+from restride._files.formats.interface import shown
+from restride._files.loop import Copy, copy_all
+from restride._files.mapping import map_file
+from restride._files.runs import runs_of
+from restride._files.stores.dense import DenseFile
+from restride._files.stores.memory import InMemory
+from restride._files.stores.packed import PackedFile
+from restride._files.stores.store import Scratch, Store, Transposed
+from restride._runtime.device import CPU, Device
+
+MAX_MEMORY = 2**24
+_MOST_MAPS = 4096  # Linux allows a process 65,530. Further files are read.
+
+
+def load_arrays(
+    stores: Mapping[str, Store],
+    dtypes: Mapping[str, DType],
+    cast: Mapping[str, Any],
+    *,
+    device: Device,
+    kind: str | None,
+    may_map: bool,
+) -> dict[str, Any]:
+    """Those named in `dtypes` are cast. The rest are maps of their files, where they `may_map`."""
+    sources = dict(stores)
+    pairs = _as_pairs(sources) if kind == "torch" else []
+    if kind == "jax":
+        _narrow_for_jax(sources)
+    turned = {name: store for name, store in sources.items() if type(store) is Transposed}
+    sources |= {name: store.base for name, store in turned.items()}
+    arrays = _map(sources) if may_map and device is CPU else {}
+    if len(arrays) < len(sources):
+        rest = {name: store for name, store in sources.items() if name not in arrays}
+        arrays |= _read(rest, dtypes, cast, device)
+    for name, store in turned.items():
+        arrays[name] = arrays[name].transpose(store.axes)
+    results = {}
+    try:
+        for name in stores:
+            results[name] = as_kind(arrays.pop(name), kind, "load")
+    except (TypeError, BufferError) as error:
+        subject = f"{shown(name)} of {stores[name].name}" if name else stores[name].name
+        error.add_note(f"load was reading {subject} as kind={kind!r}")
+        raise
+    for name in pairs:
+        results[name] = results[name].view(sys.modules["torch"].float4_e2m1fn_x2)
+    return results
+
+
+def _map(stores: Mapping[str, Store]) -> dict[str, Any]:
+    arrays: dict[str, Any] = {}
+    maps: dict[File, NDArray[np.uint8]] = {}
+    for name, store in stores.items():
+        if type(store) is DenseFile:
+            if (pages := maps.get(store.file)) is None:
+                if len(maps) == _MOST_MAPS or not isinstance(store.file, InputFile):
+                    continue
+                pages = maps[store.file] = map_file(store.file)
+            arrays[name] = np.ndarray(store.shape, store.dtype, pages, store.offset)
+    return arrays
+
+
+def _read(
+    stores: Mapping[str, Store],
+    dtypes: Mapping[str, DType],
+    cast: Mapping[str, Any],
+    device: Device,
+) -> dict[str, Any]:
+    arrays: dict[str, Any] = {}
+    copies = []
+    for is_cast in (True, False):
+        wanted = (
+            (name, store, None, dtypes[name] if is_cast else _own_dtype(store, device))
+            for name, store in stores.items()
+            if (name in dtypes) is is_cast
+        )
+        for run in runs_of(wanted, joins=device is CPU):
+            src = run.src
+            array = new_array(src.shape, run.dtype, device, "load")
+            copies.append(
+                Copy(InMemory(array, "load: the result"), src, None, cast if is_cast else {})
+            )
+            if len(run.names) == 1:
+                arrays[run.names[0]] = array
+                continue
+            start, dtype, itemsize = 0, run.dtype, run.dtype.itemsize
+            raw = array.view(np.uint8)
+            for name, store, end in zip(run.names, run.sources, run.ends, strict=True):
+                arrays[name], start = np.ndarray(store.shape, dtype, raw, start * itemsize), end
+    copy_all(copies, MAX_MEMORY)
+    return arrays
+
+
+def _own_dtype(store: Store, device: Device) -> DType:
+    return store.dtype if device is CPU or store.dtype.isnative else store.dtype.newbyteorder("=")
+
+
+def _as_pairs(stores: dict[str, Store]) -> list[str]:
+    """PyTorch has float4 only in pairs. Puts the bytes of such arrays in their place."""
+    names = []
+    for name, store in stores.items():
+        if (
+            type(store) is PackedFile
+            and store.dtype.name == "float4_e2m1fn"
+            and store.shape[-1] % 2 == 0
+        ):
+            shape, raw = (*store.shape[:-1], store.shape[-1] // 2), store.raw
+            stores[name] = DenseFile(raw.file, raw.offset, shape, raw.dtype)
+            names.append(name)
+    return names
+
+
+def _narrow_for_jax(stores: dict[str, Store]) -> None:
+    """With x64 off, JAX has no 64-bit integers. Those that fit 32 bits take their place."""
+    import jax
+
+    for name, store in stores.items():
+        if store.dtype.kind in "iu" and store.dtype.itemsize == 8:
+            narrow = np.dtype(jax.dtypes.canonicalize_dtype(store.dtype.newbyteorder("=")))
+            if narrow.itemsize == 8:
+                return
+            values, limits = store.read(whole(store.shape), Scratch()), np.iinfo(narrow)
+            if limits.min <= values.min(initial=0) and values.max(initial=0) <= limits.max:
+                stores[name] = InMemory(converted(values, narrow), store.name)

@@ -1,0 +1,304 @@
+"""The one loop that moves blocks between stores: read a block, cast it, write it.
+
+Where both sides allow it, the blocks are small *pieces* that several threads share. Each thread
+takes a piece through all the steps, so the piece stays in its core's cache and no thread waits for
+another. Transposes and other libraries' stores need large blocks instead. The caller's thread reads
+and casts those, and each is written while the next is prepared.
+"""
+
+import functools
+import math
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from restride._core import _native
+from restride._core.dtypes import is_engine_dtype
+from restride._core.layout import Shape
+from restride._files.background import Background
+from restride._files.blocks import (
+    Block,
+    choose_extents,
+    extents_of,
+    iter_blocks,
+    piece_extents,
+)
+from restride._files.copies import cast_into
+from restride._files.stores.dense import DenseFile
+from restride._files.stores.memory import InMemory
+from restride._files.stores.store import Scratch, Store, Transposed
+from restride._runtime.event import DONE
+
+Progress = Callable[[int, int], None]
+# Sees each block on the host, before and after its cast. It may be called from any thread.
+Watcher = Callable[[Block, NDArray[Any], NDArray[Any]], None]
+
+PIECE_BYTES = 2**20
+# Writes to one file take turns in the kernel, so more threads would only queue there.
+_MOST_THREADS = 4
+_NOT_WORTH_A_THREAD = 2**18
+
+
+class Copy(NamedTuple):
+    """`src.transpose(axes)` goes to `dst`. Arrays in `cast` have as many axes as `dst`."""
+
+    dst: Store
+    src: Store
+    axes: Sequence[int] | None = None
+    cast: Mapping[str, Any] = {}
+    watcher: Watcher | None = None
+
+
+class _Step(NamedTuple):
+    copy: Copy
+    block: Block
+    writes_behind: bool = False
+
+
+def copy_all(copies: Iterable[Copy], max_memory: int, progress: Progress | None = None) -> None:
+    """Returns once all is written. `progress` is told the bytes written so far, and in all."""
+    in_pieces: list[Copy] = []
+    in_blocks: list[Copy] = []
+    for copy in copies:
+        if copy.dst.nbytes:
+            copy = _untransposed(copy)
+            (in_pieces if _goes_in_pieces(copy) else in_blocks).append(copy)
+    small, large = (sum(copy.dst.nbytes for copy in some) for some in (in_pieces, in_blocks))
+    loop = _Loop(small + large, progress)
+    threads = max(min(_native.threads(), _MOST_THREADS, small // PIECE_BYTES), 1)
+    piece_bytes = min(PIECE_BYTES, max_memory // (2 * threads))
+    loop.run((step for copy in in_pieces for step in _pieces(copy, piece_bytes)), threads)
+    plans: dict[object, Shape] = {}
+    loop.run((step for copy in in_blocks for step in _blocks(copy, max_memory, plans)), 1)
+    loop.report()
+
+
+class _Loop:
+    def __init__(self, total: int, progress: Progress | None) -> None:
+        self._done, self._total, self._progress = 0, total, progress
+        self._lock = threading.Lock()
+        self._steps: Iterator[_Step] = iter(())
+
+    def report(self) -> None:
+        if self._progress is not None:
+            self._progress(self._done, self._total)
+
+    def run(self, steps: Iterator[_Step], threads: int) -> None:
+        self._steps = steps
+        helpers = [Background(self._work) for _ in range(threads - 1)]
+        with ExitStack() as stack:
+            for helper in helpers:
+                stack.callback(helper.abandon)  # the caller is about to close its files
+            stack.callback(self._stop)
+            for helper in helpers:
+                helper.start()
+            self._work(self.report)
+            for helper in helpers:
+                helper.wait()
+
+    def _stop(self) -> None:
+        self._steps = iter(())
+
+    def _work(self, report: Callable[[], None] = lambda: None) -> None:
+        """Takes blocks until none is left. A failure stops the other threads too."""
+        mover = _Mover()
+        try:
+            while True:
+                with self._lock:
+                    step = next(self._steps, None)
+                if step is None:
+                    break
+                report()
+                mover.move(*step)
+                with self._lock:
+                    self._done += math.prod(extents_of(step.block)) * step.copy.dst.dtype.itemsize
+            mover.finish()
+        finally:
+            self._stop()
+            mover.abandon()
+
+
+class _Mover:
+    """One thread's memory, and the write or the upload that it has in flight."""
+
+    def __init__(self) -> None:
+        self._incoming, self._outgoing, self._in_flight = Scratch(), Scratch(), Scratch()
+        self._writing: Background | None = None
+        self._upload, self._uploaded_to = DONE, object()
+
+    def move(self, copy: Copy, block: Block, writes_behind: bool) -> None:
+        dst, src, axes, cast, watcher = copy
+        result = dst.read(block) if isinstance(dst, InMemory) else None
+        is_direct = isinstance(result, np.ndarray) and result.flags.c_contiguous
+        self._incoming.offered = result if is_direct and not (axes or cast) else None
+        if axes is None:
+            values = src.read(block, self._incoming)
+        else:
+            stored = tuple(block[axes.index(axis)] for axis in range(len(axes)))
+            values = src.read(stored, self._incoming).transpose(axes)
+        if values is result:
+            return
+        if result is None and _is_ready(values, copy, writes_behind):
+            self._write(dst, block, values, writes_behind)
+            return
+        if dst.keeps_blocks:
+            self._outgoing.release()
+        if result is None:
+            result = self._outgoing.array(extents_of(block), dst.dtype)
+        options = {name: _part(value, block) for name, value in cast.items()}
+        if isinstance(dst, InMemory) and not dst.is_on_host:
+            if dst is not self._uploaded_to:
+                self._upload.wait()
+            # An upload is packed before the call returns, and travels during the next read.
+            self._upload = _cast(result, values, src.name, {**options, "non_blocking": True})
+            self._uploaded_to = dst
+            return
+        _cast(result, values, src.name, options)
+        if watcher is not None:
+            watcher(block, values, result)
+        if not isinstance(dst, InMemory):
+            self._write(dst, block, result, writes_behind)
+
+    def finish(self) -> None:
+        self._upload.wait()
+        self._finish_writing()
+
+    def abandon(self) -> None:
+        if self._writing is not None:
+            self._writing.abandon()  # the caller is about to close its file
+
+    def _write(self, dst: Store, block: Block, result: NDArray[Any], behind: bool) -> None:
+        self._finish_writing()
+        if behind and result.nbytes > _NOT_WORTH_A_THREAD:
+            self._writing = Background(functools.partial(dst.write, block, result))
+            self._writing.start()
+            self._outgoing, self._in_flight = self._in_flight, self._outgoing
+        else:
+            dst.write(block, result)
+
+    def _finish_writing(self) -> None:
+        if self._writing is not None:
+            self._writing.wait()
+            self._writing = None
+
+
+def _untransposed(copy: Copy) -> Copy:
+    """The same copy between the stores as they lie. `axes` is None if no axis moves."""
+    dst, src, given, cast, watcher = copy
+    axes = tuple(range(len(dst.shape)) if given is None else given)
+    if isinstance(src, Transposed):
+        axes = tuple([src.axes[axis] for axis in axes])
+        src = src.base
+    if isinstance(dst, Transposed):
+        back = tuple(map(dst.axes.index, range(len(axes))))
+        dst, axes = dst.base, tuple(axes[axis] for axis in back)
+        cast = {k: v.transpose(back) if _varies(v) else v for k, v in cast.items()}
+    return Copy(dst, src, None if axes == tuple(sorted(axes)) else axes, cast, watcher)
+
+
+def _goes_in_pieces(copy: Copy) -> bool:
+    is_read = not isinstance(copy.src, InMemory)  # else large blocks need no pass of their own
+    return is_read and copy.axes is None and copy.src.is_concurrent and copy.dst.is_concurrent
+
+
+def _pieces(copy: Copy, piece_bytes: int) -> Iterator[_Step]:
+    dst, src = copy.dst, copy.src
+    count = max(piece_bytes // max(dst.dtype.itemsize, src.dtype.itemsize), 1)
+    flat_dst, flat_src = dst.flat(), src.flat()
+    if flat_dst is None or flat_src is None or any(map(_varies, copy.cast.values())):
+        ones = (1,) * len(dst.shape)
+        grain = tuple(map(math.lcm, dst.chunks or ones, src.chunks or ones))
+        for block in iter_blocks(dst.shape, piece_extents(dst.shape, grain, count)):
+            yield _Step(copy, block)
+        return
+    # Cuts fall on round offsets of an output file, where the page cache can use large pages.
+    lead = dst.offset // dst.dtype.itemsize % count if isinstance(dst, DenseFile) else 0
+    copy, size = copy._replace(dst=flat_dst, src=flat_src), flat_dst.shape[0]
+    for start in range(-lead, size, count):
+        yield _Step(copy, (slice(max(start, 0), min(start + count, size)),))
+
+
+def _blocks(copy: Copy, max_memory: int, plans: dict[object, Shape]) -> Iterator[_Step]:
+    extents, writes_behind = _plan(copy, max_memory, plans)
+    # In the output's order, so that a page which two blocks share is still cached for both.
+    for block in iter_blocks(copy.dst.shape, extents):
+        yield _Step(copy, block, writes_behind)
+
+
+def _plan(copy: Copy, max_memory: int, plans: dict[object, Shape]) -> tuple[Shape, bool]:
+    """The shape of a block, and whether there is room to write one while reading another."""
+    dst, src, shape = copy.dst, copy.src, copy.dst.shape
+    if dst.is_indivisible or src.is_indivisible:
+        return shape, False
+    read, written = src.side(copy.axes or range(len(shape))), dst.side(range(len(shape)))
+
+    def memory_for(extents: Sequence[int], results: int) -> int:
+        count = math.prod(extents)
+        blocks = count * (src.dtype.itemsize + results * dst.dtype.itemsize)
+        return blocks + src.workspace(count) + dst.workspace(count)
+
+    def choose(results: int) -> Shape:
+        return choose_extents(
+            shape, read, written, lambda block: memory_for(block, results) <= max_memory
+        )
+
+    may_overlap = src.is_thread_safe and dst.is_thread_safe and not isinstance(dst, InMemory)
+    if not (src.chunks or dst.chunks):
+        if memory_for(shape, 2) <= min(max_memory, 2**22):
+            return shape, may_overlap
+        key = shape, read, written, may_overlap
+        if key not in plans:  # a model has many tensors, and few shapes
+            plans[key] = choose(2 if may_overlap else 1)
+        return plans[key], may_overlap
+    smallest = written.smallest_block(shape)
+    if (needed := memory_for(smallest, 1)) > max_memory:
+        raise ValueError(
+            f"{src.name} has chunks {src.chunks} and the target {dst.chunks}, which take "
+            f"{needed:,} bytes to move, but the limit is {max_memory:,}; "
+            "raise max_memory, or use smaller chunks"
+        )
+    alone = choose(1)
+    if may_overlap and memory_for(smallest, 2) <= max_memory:
+        paired = choose(2)
+        if read.chunk_visits(shape, paired) <= read.chunk_visits(shape, alone):
+            return paired, True
+    return alone, False
+
+
+def _varies(option: Any) -> bool:
+    return isinstance(option, np.ndarray) and option.ndim > 0
+
+
+def _part(option: Any, block: Block) -> Any:
+    """What a `scale` or `shift` that broadcasts against the whole result has for one block."""
+    if not _varies(option):
+        return option
+    parts = (slice(None) if n == 1 else part for n, part in zip(option.shape, block, strict=True))
+    return option[tuple(parts)]
+
+
+def _is_ready(values: Any, copy: Copy, writes_behind: bool) -> bool:
+    """Whether what was read can be written as it is. The next read may reuse its memory."""
+    return (
+        isinstance(values, np.ndarray)
+        and values.flags.c_contiguous
+        and values.dtype == copy.dst.dtype
+        and is_engine_dtype(values.dtype)
+        and not (copy.cast or copy.dst.keeps_blocks)
+        and (isinstance(copy.src, InMemory) or not writes_behind)
+    )
+
+
+def _cast(result: Any, values: Any, name: str, options: Mapping[str, Any]) -> Any:
+    try:
+        return cast_into(result, values, **options)
+    except (ValueError, OverflowError, RuntimeError) as error:  # such as unparsable text
+        if values.dtype == result.dtype or all(is_engine_dtype(x.dtype) for x in (result, values)):
+            raise
+        raise ValueError(
+            f"{name} has a value that cannot become {result.dtype} ({error}); choose another dtype"
+        ) from error

@@ -1,0 +1,1 @@
+"""What a block is read from or written to. `store.py` has the interface."""

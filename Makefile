@@ -48,7 +48,7 @@ test-packages: $(VENV)/.tools $(VENV)/.built
 
 # On real NVIDIA GPUs. It installs nothing: it uses the packages that are there.
 GPU_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
-GPU_TESTS := tests/transfer tests/runtime/test_cuda.py tests/backends/test_cuda_compiler.py \
+GPU_TESTS := tests/copy tests/runtime/test_cuda.py tests/backends/test_cuda_compiler.py \
 	tests/interop/test_cuda_exchange.py tests/interop/test_gpu_libraries.py tests/cli/test_bench_gpu.py
 test-gpu:
 	status=0; \

@@ -10,8 +10,8 @@
 #include <mutex>
 #include <new>
 #include <unordered_map>
-#include <vector>
 
+#include "memory/block_cache.h"
 #include "memory/pages.h"
 
 namespace restride::host_pool {
@@ -20,7 +20,6 @@ namespace {
 using std::size_t;
 
 constexpr size_t kAlignment = 64;
-constexpr size_t kMostIdleBlocks = 1024;  // keeps the search for one short
 const size_t kPage = pages::size();
 
 size_t round_up(size_t value, size_t multiple) {
@@ -31,44 +30,34 @@ bool is_aligned(const void* block, size_t alignment) {
   return (reinterpret_cast<std::uintptr_t>(block) & (alignment - 1)) == 0;
 }
 
-struct Mapping {
-  char* data;
-  size_t bytes;
-};
-
 enum class Contents { Any, Zeroed, Untouched };
 
 class Pool {
  public:
-  Pool() { idle_.reserve(kMostIdleBlocks + 1); }  // so that releasing never allocates
-
   char* allocate(size_t bytes, Contents contents) {
     std::unique_lock lock(mutex);
-    Mapping block = contents == Contents::Untouched ? Mapping{} : take_idle(bytes);
-    const bool must_clear = block.data && contents == Contents::Zeroed;
-    if (!block.data) block = {pages::map(bytes), bytes};
-    if (!block.data) {
-      shrink_idle_to(0);
-      block.data = pages::map(bytes);
-      if (!block.data) return nullptr;
-    }
+    auto block = contents == Contents::Untouched ? std::nullopt : cache_.take(bytes);
+    const bool must_clear = block && contents == Contents::Zeroed;
+    if (!block) block = map(bytes);
+    if (!block) return nullptr;
     try {
-      in_use_.emplace(block.data, block.bytes);
+      in_use_.emplace(block->memory, *block);
     } catch (const std::bad_alloc&) {
-      munmap(block.data, block.bytes);
+      cache_.recall(*block);
+      unmap(*block);
       return nullptr;
     }
-    allocated_ += block.bytes;
+    shrink_idle_to(idle_limit_);
     lock.unlock();
-    if (must_clear) pages::clear(block.data, bytes);
-    return block.data;
+    if (must_clear) pages::clear(block->memory, bytes);
+    return block->memory;
   }
 
   // Zero if the block is not ours.
   size_t size_of(void* data) {
     const std::lock_guard lock(mutex);
     const auto found = in_use_.find(data);
-    return found == in_use_.end() ? 0 : found->second;
+    return found == in_use_.end() ? 0 : found->second.used;
   }
 
   // False if the block is not ours.
@@ -76,17 +65,12 @@ class Pool {
     std::unique_lock lock(mutex);
     const auto found = in_use_.find(data);
     if (found == in_use_.end()) return false;
-    const Mapping block{static_cast<char*>(data), found->second};
+    const Cache::Block block = found->second;
     in_use_.erase(found);
-    allocated_ -= block.bytes;
-    if (!may_keep || block.bytes > idle_limit_) {
-      lock.unlock();
-      munmap(block.data, block.bytes);
-      return true;
-    }
-    idle_.push_back(block);
-    idle_bytes_ += block.bytes;
-    shrink_idle_to(idle_limit_);
+    cache_.recall(block);
+    if (may_keep && block.bytes <= idle_limit_ && keep(block)) return true;
+    lock.unlock();
+    unmap(block);
     return true;
   }
 
@@ -102,38 +86,45 @@ class Pool {
 
   Stats stats() {
     const std::lock_guard lock(mutex);
-    return {allocated_, allocated_ + idle_bytes_};
+    return {cache_.allocated(), cache_.reserved()};
   }
 
   std::mutex mutex;
 
  private:
-  // The tightest idle block that wastes at most an eighth; of equals, the warmest.
-  Mapping take_idle(size_t bytes) {
-    auto best = idle_.end();
-    size_t largest = bytes + bytes / 8;
-    for (auto block = idle_.begin(); block != idle_.end(); ++block) {
-      if (block->bytes >= bytes && block->bytes <= largest) largest = (best = block)->bytes;
+  using Cache = BlockCache<char*>;
+
+  static void unmap(const Cache::Block& block) { munmap(block.memory, block.bytes); }
+
+  std::optional<Cache::Block> map(size_t bytes) {
+    if (const auto outgrown = cache_.take_outgrown(bytes)) unmap(*outgrown);
+    Cache::Block block{pages::map(bytes), bytes, bytes};
+    if (!block.memory) {
+      shrink_idle_to(0);
+      block.memory = pages::map(bytes);
+      if (!block.memory) return std::nullopt;
     }
-    if (best == idle_.end()) return {};
-    const Mapping block = *best;
-    idle_.erase(best);
-    idle_bytes_ -= block.bytes;
+    cache_.lend(block);
     return block;
   }
 
-  void shrink_idle_to(size_t bytes) {
-    auto kept = idle_.begin();
-    for (; idle_bytes_ > bytes || size_t(idle_.end() - kept) > kMostIdleBlocks; ++kept) {
-      munmap(kept->data, kept->bytes);
-      idle_bytes_ -= kept->bytes;
+  bool keep(const Cache::Block& block) {
+    try {
+      cache_.keep(block);
+    } catch (const std::bad_alloc&) {
+      return false;
     }
-    idle_.erase(idle_.begin(), kept);
+    shrink_idle_to(idle_limit_);
+    return true;
   }
 
-  std::unordered_map<void*, size_t> in_use_;
-  std::vector<Mapping> idle_;  // longest idle first
-  size_t allocated_ = 0, idle_bytes_ = 0, idle_limit_ = size_t{1} << 30;
+  void shrink_idle_to(size_t bytes) {
+    while (const auto block = cache_.take_surplus(bytes)) unmap(*block);
+  }
+
+  Cache cache_;
+  std::unordered_map<void*, Cache::Block> in_use_;
+  size_t idle_limit_ = size_t{1} << 30;
 };
 
 // Never destroyed: arrays may be freed during exit. The lock is held across a fork, so that the

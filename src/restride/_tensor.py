@@ -7,25 +7,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from restride._copy.allocation import check_plain_bytes
+from restride._copy.description import Call, read_call, read_cast
+from restride._copy.export import export, export_like, to_dlpack
+from restride._copy.single import new_copy
 from restride._core import _native
-from restride._core.casting import CastOptions, Rounding
-from restride._core.dtypes import DType, as_dtype
+from restride._core._native import TensorBase
+from restride._core.cast import NO_CAST, Rounding
+from restride._core.dtypes import DType
 from restride._core.errors import CopyNeededError
-from restride._core.layout import Order, Shape, memory_order, normalize_axes
-from restride._core.views import indexed, is_dense, reshaped
+from restride._core.layout import Order, Shape, normalize_axes, order_of
+from restride._core.views import is_dense, part_of, relaid, reshaped, transposed
 from restride._interop.ndarray import as_ndarray, as_tensor
 from restride._interop.protocols import array_interface, cuda_array_interface, dlpack
-from restride._runtime.device import CPU, Device, usable_device
+from restride._runtime.device import CPU, Device, DeviceLike, usable_device
 from restride._runtime.stream import Stream
-from restride._transfer.copy import new_copy
-from restride._transfer.export import export, export_like, to_dlpack
-from restride._transfer.factors import factors_of
-from restride._transfer.host import dense_copy
-from restride._transfer.job import Job, job_of
 
 
 @_native.register_class
-class Tensor(_native.TensorBase):
+class Tensor(TensorBase):
     """An array's memory and layout, ready for any library. It computes nothing.
 
     >>> import restride as rs
@@ -67,7 +67,7 @@ class Tensor(_native.TensorBase):
 
     def __getitem__(self, basic_index: Any) -> "Tensor":
         """A view, by integers, slices, `...` and `None`. One element gives a 0-d tensor."""
-        return self._view(*indexed(self.shape, self.strides, basic_index))
+        return as_result(part_of(self, basic_index))
 
     def __iter__(self) -> Iterator["Tensor"]:
         # Left to `__getitem__`, a 0-d tensor would look empty.
@@ -77,26 +77,20 @@ class Tensor(_native.TensorBase):
 
     def transpose(self, axes: Sequence[int] | None = None) -> "Tensor":
         """A view with its axes in the order `axes`, or reversed."""
-        shape, strides = self.shape, self.strides
-        if axes is None:
-            return self._view(shape[::-1], strides[::-1])
-        axes = normalize_axes(axes, self.ndim, "transpose")
-        return self._view(tuple([shape[a] for a in axes]), tuple([strides[a] for a in axes]))
+        axes = range(self.ndim)[::-1] if axes is None else axes
+        return as_result(transposed(self, normalize_axes(axes, self.ndim, "transpose")))
 
     def reshape(self, shape: int | Sequence[int]) -> "Tensor":
         """A view of the same elements in C order, or ValueError. One length may be -1."""
-        return self._view(*reshaped(self.shape, self.strides, self.dtype.itemsize, shape))
-
-    def _view(self, shape: Shape, strides: Shape | None, offset: int = 0) -> "Tensor":
-        return _native.make_tensor(
-            self._storage, self.dtype, shape, strides, self._offset + offset, self.readonly
+        return as_result(
+            relaid(self, *reshaped(self.shape, self.strides, self.dtype.itemsize, shape))
         )
 
     # Copies
 
     def to(
         self,
-        device: Device | str | None = None,
+        device: DeviceLike = None,
         dtype: Any = None,
         *,
         axes: Sequence[int] | None = None,
@@ -114,17 +108,12 @@ class Tensor(_native.TensorBase):
         The other options are those of `convert` and `copyto`. A non-blocking download lands in
         pinned memory, and whatever reads the result waits for it.
         """
-        job = job_of("to", "unsafe", saturate, rounding, non_blocking, borrow)
+        cast = read_cast("to", dtype, scale, shift, saturate, rounding)
+        call = read_call("to", stream, non_blocking, borrow)
         if device is not None and (type(device) is not Device or device._listing is None):
             device = usable_device(device, "to")
-        if dtype is not None:
-            dtype = as_dtype(dtype, "to")
-        source = self if axes is None else self.transpose(normalize_axes(axes, self.ndim, "to"))
-        if scale is not None or shift is not None:
-            target = self.dtype if dtype is None else dtype
-            factors = factors_of(scale, shift, self.dtype, target, source.shape, "to")
-            job = job._replace(factors=factors)
-        return new_copy(source, device, dtype, order, job, stream)
+        source = self if axes is None else transposed(self, normalize_axes(axes, self.ndim, "to"))
+        return as_result(new_copy(source, device, cast, order, call), "to")
 
     def wait(self) -> "Tensor":
         """Returns the tensor once it `is_ready`. Raises if the copy that wrote it failed."""
@@ -144,10 +133,10 @@ class Tensor(_native.TensorBase):
             )
         return as_ndarray(self._on_host("item"), "item: the tensor", writes=False).item()
 
-    def _on_host(self, operation: str) -> "Tensor":
+    def _on_host(self, operation: str) -> TensorBase:
         if self._storage.is_host:
             return self
-        return new_copy(self, CPU, None, "K", Job(operation), None)
+        return new_copy(self, CPU, NO_CAST, "K", Call(operation))
 
     # Ways out. `copy=None` shares when that is safe, `False` shares or raises BufferError, and
     # `True` never shares.
@@ -226,11 +215,11 @@ class Tensor(_native.TensorBase):
     def __reduce__(self) -> tuple[Any, ...]:
         if not self._storage.is_host:
             return _unpickle_onto, (self._on_host("pickle"), self.device)
-        array = as_ndarray(self, "pickle: the tensor", writes=True)
-        order = memory_order("K", self.shape, self.strides, "pickle")
-        array = array.transpose(order)
-        if not array.flags.c_contiguous:
-            array = dense_copy(array, None, "C", CastOptions(), "pickle")
+        order = order_of(self.shape, self.strides)
+        stored = transposed(self, order)
+        if not is_dense(self.shape, self.strides, self.dtype.itemsize, order):
+            stored = new_copy(stored, None, NO_CAST, "C", Call("pickle"))
+        array = as_ndarray(stored, "pickle: the tensor", writes=True)
         # As bytes, which NumPy sends out of band whatever they mean. It would not send bfloat16.
         return _unpickle, (array.reshape(-1).view(np.uint8), self.dtype, self.shape, order)
 
@@ -260,10 +249,20 @@ class Tensor(_native.TensorBase):
         return f"{summary}\n{values}>"
 
 
+def as_result(tensor: TensorBase, operation: str = "") -> Tensor:
+    """The layers below know only the native base, though each tensor they make is of this class.
+
+    With an `operation`, it is a new array whose dtype has still to be checked.
+    """
+    if operation:
+        check_plain_bytes(tensor.dtype, operation)
+    return tensor  # type: ignore[return-value]
+
+
 # Pickles name these functions: keep their module, their names and their arguments.
 def _unpickle(raw: NDArray[np.uint8], dtype: DType, shape: Shape, order: Shape) -> Tensor:
     stored = raw.view(dtype).reshape([shape[axis] for axis in order])
-    return as_tensor(stored.transpose(np.argsort(order)), "pickle: the tensor")
+    return as_result(as_tensor(stored.transpose(np.argsort(order)), "pickle: the tensor"))
 
 
 def _unpickle_onto(tensor: Tensor, device: Device) -> Tensor:

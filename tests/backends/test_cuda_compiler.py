@@ -79,7 +79,7 @@ def test_the_real_nvrtc_compiles_every_kernel(architecture, tmp_path):
         from restride._backends import kernels
         from restride._backends.contract import Placement
         from restride._backends.cuda import compiler
-        from restride._core.casting import CastOptions
+        from restride._core.cast import CastOptions
 
         assert compiler.options_for({architecture})[0][1] < 999  # not the stand-in
         plain, strict = CastOptions(), CastOptions(True, True)

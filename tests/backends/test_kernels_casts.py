@@ -18,7 +18,7 @@ from support.oracle import (
 import restride as rs
 from restride._backends.contract import Placement
 from restride._backends.kernels import plan_copy, source
-from restride._core.casting import CastOptions
+from restride._core.cast import CastOptions
 from restride._core.dtypes import ENGINE_DTYPES
 
 pytestmark = pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning")

@@ -17,7 +17,7 @@ from support.kernels import (
 
 from restride._backends.contract import Placement
 from restride._backends.kernels import plan_copy, source, walk
-from restride._core.casting import CastOptions
+from restride._core.cast import CastOptions
 
 pytestmark = pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning")
 either_device = pytest.mark.parametrize("is_cpu", [False, True], ids=["gpu", "cpu"])

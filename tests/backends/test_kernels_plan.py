@@ -8,7 +8,7 @@ from support.kernels import dense_strides
 
 from restride._backends.contract import Placement
 from restride._backends.kernels import plan_copy
-from restride._core.casting import CastOptions
+from restride._core.cast import CastOptions
 
 either_device = pytest.mark.parametrize("is_cpu", [False, True], ids=["gpu", "cpu"])
 

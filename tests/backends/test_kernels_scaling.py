@@ -7,7 +7,7 @@ from support.oracle import assert_same_values
 
 from restride._backends.contract import Placement
 from restride._backends.kernels import plan_copy, source
-from restride._core.casting import CastOptions
+from restride._core.cast import CastOptions
 
 either_device = pytest.mark.parametrize("is_cpu", [False, True], ids=["gpu", "cpu"])
 BYTE, SINGLE = np.dtype("uint8"), np.dtype("float32")

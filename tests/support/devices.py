@@ -8,7 +8,7 @@ import pytest
 
 import restride as rs
 from restride._backends.cpu import HOST
-from restride._runtime import event
+from restride._runtime import locking
 from restride._runtime.device import HOST_QUEUE, context_of, devices_of
 from support import cuda
 
@@ -75,7 +75,7 @@ class _Naps:
 def gates():
     """The scope in which gates work. None outlives it."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(event, "time", _Naps(event.time))
+        patch.setattr(locking, "time", _Naps(locking.time))
         try:
             yield Gate
         finally:

@@ -12,7 +12,7 @@ import numpy as np
 import restride as rs
 from restride._core import _native
 from restride._core.dtypes import ENGINE_DTYPES, SCALAR_OF_TYPE_NUMBER
-from restride._transfer.host import scaling_of
+from restride._core.factors import NEUTRAL, working_dtype
 from support.system import require_program
 
 ROOT = Path(__file__).parents[2]
@@ -67,8 +67,10 @@ class EmulatedEngine:
         for dtype in (src.dtype, dst.dtype):
             scalar = SCALAR_OF_TYPE_NUMBER.get(dtype.num, len(ENGINE_DTYPES))
             numbers += [scalar, dtype.itemsize, not dtype.isnative]
-        scaling = scaling_of(scale, shift, src.dtype, dst.dtype, dst.shape, "copyto")
-        tables = scaling or [np.empty((), "V0")] * 2
+        tables = [np.empty((), "V0")] * 2
+        if scale is not None or shift is not None:
+            work, given = working_dtype(src.dtype, dst.dtype, ""), {"scale": scale, "shift": shift}
+            tables = [rs.convert(NEUTRAL[k] if v is None else v, work) for k, v in given.items()]
         numbers += [saturate, rounding == "nearest", tables[0].itemsize, dst.ndim]
         steps = [np.broadcast_to(table, dst.shape).strides for table in tables]
         for axis in zip(dst.shape, src.strides, dst.strides, *steps, strict=True):

@@ -5,8 +5,8 @@ import pytest
 
 from restride._backends.contract import Placement
 from restride._backends.kernels import pack_offsets, plan_copy, source
-from restride._core.casting import CastOptions
-from restride._core.scaling import working_dtype
+from restride._core.cast import CastOptions
+from restride._core.factors import working_dtype
 from support.layouts import random_shape, random_strides
 from support.oracle import assert_same_values, expected_cast
 

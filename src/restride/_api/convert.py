@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from restride._core._native import convert_if_plain, copy_if_plain
-from restride._core.casting import Casting, Rounding, cast_options
+from restride._core.cast import Casting, Rounding, check_casting
 from restride._core.layout import Order
 from restride._runtime.event import DONE, Event
 
@@ -41,14 +41,13 @@ def convert(
     result = convert_if_plain(x, dtype, axes, order, scale, shift, saturate, rounding)
     if result is not None:
         return result
-    options = cast_options(saturate, rounding, "convert")
     if isinstance(x, getattr(sys.modules.get("dask.array"), "Array", ())):
         from restride._api import dask
 
         return dask.convert(
             x, dtype, axes, order, scale, shift, saturate=saturate, rounding=rounding
         )
-    return _any_array().convert(x, dtype, axes, order, options, scale, shift)
+    return _any_array().convert(x, dtype, axes, order, scale, shift, saturate, rounding)
 
 
 def copyto(
@@ -83,9 +82,12 @@ def copyto(
     if stream is None and non_blocking is False and borrow is False:  # noqa: SIM102
         if copy_if_plain(dst, src, casting, saturate, rounding, scale, shift):
             return DONE
-    api = _trees() if _is_tree(type(dst)) else _any_array()  # type: ignore[arg-type]
-    job = api.job_of("copyto", casting, saturate, rounding, non_blocking, borrow)
-    event: Event = api.copyto(dst, src, scale, shift, job, stream)
+    general = _any_array()
+    check_casting(casting, "copyto")
+    cast = general.read_cast("copyto", None, scale, shift, saturate, rounding)
+    call = general.read_call("copyto", stream, non_blocking, borrow)
+    api = _trees() if _is_tree(type(dst)) else general  # type: ignore[arg-type]
+    event: Event = api.copyto(dst, src, cast, casting, call)
     return event
 
 

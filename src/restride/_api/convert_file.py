@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from restride._core.casting import Rounding, cast_options
+from restride._core.cast import Rounding, cast_options
 from restride._core.dtypes import as_dtype
 from restride._core.patterns import Patterns, read_patterns
 from restride._files.conversion.convert import convert

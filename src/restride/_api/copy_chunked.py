@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from restride._api.factors import whole_factor
-from restride._core.casting import Rounding, cast_options
+from restride._core.cast import Rounding, cast_options
 from restride._core.layout import normalize_axes
 from restride._files.copies import result_dtype
 from restride._files.loop import Copy, copy_all

@@ -10,7 +10,6 @@ import numpy as np
 from restride._api.convert import convert as convert_array
 from restride._api.factors import whole_factor
 from restride._core.layout import Order, Shape, normalize_axes
-from restride._core.scaling import as_factor
 
 
 def convert(
@@ -73,7 +72,7 @@ def _in_blocks(value: Any, name: str, chunks: tuple[Shape, ...]) -> Any:
         )
     cuts = tuple((1,) if n == 1 else cut for n, cut in zip(lengths, chunks, strict=False))
     if isinstance(value, da.Array):
-        as_factor(np.broadcast_to(np.ones((), value.dtype), value.shape), name, shape, "convert")
+        whole_factor(np.broadcast_to(np.ones((), value.dtype), value.shape), name, shape, "convert")
         return value[(None,) * (len(shape) - value.ndim)].rechunk(cuts)
     factor = whole_factor(value, name, shape, "convert")
     if factor.size == 1:

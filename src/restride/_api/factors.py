@@ -2,16 +2,18 @@
 
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
-from restride._api.tensors import asarray
+from restride._copy.description import Call, read_factor
+from restride._copy.single import new_copy
+from restride._core.cast import NO_CAST
+from restride._core.factors import fitted_factor
 from restride._core.layout import Shape
-from restride._core.scaling import as_factor
+from restride._runtime.device import CPU
 
 
 def whole_factor(value: Any, name: str, shape: Shape, operation: str) -> NDArray[Any]:
     """A copy on the host, with as many axes as the result."""
-    if not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__"):
-        value = asarray(value, device="cpu").numpy()
-    return as_factor(value, name, shape, operation).copy()
+    factor = fitted_factor(read_factor(value, name, operation), name, shape, operation)
+    array: NDArray[Any] = new_copy(factor, CPU, NO_CAST, "C", Call(operation))._storage.owner
+    return array

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from restride._core.casting import cast_options
+from restride._core.cast import cast_options
 from restride._core.dtypes import DType, as_dtype
 from restride._core.patterns import Patterns, read_patterns
 from restride._files import saving

@@ -12,18 +12,18 @@ from typing import Any, NamedTuple
 
 from restride._api.trees import as_kind, to
 from restride._interop.frameworks.registry import Kind, check_kind
-from restride._runtime.device import Device, usable_device
-from restride._runtime.event import wait_until
+from restride._runtime.device import Device, DeviceLike, usable_device
+from restride._runtime.locking import is_inside_a_call, wait_until
 from restride._runtime.stream import Stream, as_default
 
 _PATIENCE = 10.0  # seconds. A loader may never return, and must not hang a `break` for ever.
 
-_feeders: "weakref.WeakSet[_Feeder]" = weakref.WeakSet()
+_feeders: set["weakref.ref[_Feeder]"] = set()  # a WeakSet's callback would swallow Ctrl-C
 
 
 def prefetch(
     batches: Iterable[Any],
-    device: Device | str,
+    device: DeviceLike,
     *,
     depth: int = 2,
     transform: Callable[[Any], Any] | None = None,
@@ -92,7 +92,9 @@ class _Feeder:
             name="restride-prefetch",
             daemon=True,
         )
-        _feeders.add(self)
+        self.collected: list[object] = []  # see `_consume`
+        self.watch: object = None
+        _feeders.add(weakref.ref(self, _feeders.discard))
 
     def _run(self) -> None:
         try:
@@ -146,11 +148,13 @@ class _Feeder:
     def stop(self) -> None:
         self._is_stopped = True
         self._taken.put(None)
-        deadline = time.monotonic() + _PATIENCE
-        # The collector can finalise the iterator on any thread.
-        if self.thread.is_alive() and self.thread is not threading.current_thread():
-            self.thread.join(_PATIENCE)
         self._drop_ready()
+        # The collector runs on any thread, at any point: the feeder's thread may be waiting for it.
+        if self.collected or is_inside_a_call() or self.thread is threading.current_thread():
+            return
+        deadline = time.monotonic() + _PATIENCE
+        if self.thread.is_alive():
+            self.thread.join(_PATIENCE)
         last = self._stream._queue.newest  # until it is done, the copies hold their memory
         wait_until(lambda: last.is_done or time.monotonic() > deadline)
 
@@ -159,6 +163,10 @@ class _Feeder:
 
 
 def _consume(feeder: _Feeder, kind: Kind) -> Generator[Any, None, None]:
+    # Only this frame holds the token. The collector clears weak references to what it has found
+    # before it closes the generator, whereas `break` and `close` leave them until afterwards.
+    token: set[None] = set()
+    feeder.watch = weakref.ref(token, feeder.collected.append)
     try:
         feeder.thread.start()
         yield None
@@ -175,5 +183,7 @@ def _consume(feeder: _Feeder, kind: Kind) -> Generator[Any, None, None]:
 @atexit.register
 def _stop_all() -> None:
     """While Python can still run them: a thread that is cut off inside a loader may abort."""
-    for feeder in list(_feeders):
-        feeder.stop()
+    for reference in _feeders.copy():
+        if (feeder := reference()) is not None:
+            feeder.collected.clear()  # this time it is safe to wait
+            feeder.stop()

@@ -5,30 +5,30 @@ from typing import Any
 
 import numpy as np
 
-from restride._core.casting import Rounding, check_cast, drops_imaginary_part
-from restride._core.dtypes import DType, as_dtype, is_engine_dtype
+import restride._tensor  # noqa: F401  (it defines the class of the result)
+from restride._copy.allocation import allocate_result, check_plain_bytes
+from restride._copy.collate import collate
+from restride._copy.description import Call, device_of, read_call, read_cast
+from restride._copy.export import hand_over
+from restride._copy.run import with_queue
+from restride._copy.single import needs_numpy, new_copy
+from restride._core.cast import Cast, Rounding
+from restride._core.dtypes import DType, is_engine_dtype
 from restride._core.layout import normalize_axes
-from restride._core.views import MOST_AXES
+from restride._core.views import MOST_AXES, transposed
+from restride._interop.frameworks.registry import Kind, check_kind
 from restride._interop.protocols.dlpack import in_native_order
 from restride._interop.readers import read
 from restride._interop.request import ArrayOrTensor, Request
-from restride._runtime.device import CPU, Device, usable_device
-from restride._runtime.external import check_no_capture
+from restride._runtime.device import CPU, Device, DeviceLike, usable_device
 from restride._runtime.stream import Stream
-from restride._tensor import Tensor
-from restride._transfer.collate import collate
-from restride._transfer.copy import allocate, device_of, new_copy
-from restride._transfer.factors import factors_of
-from restride._transfer.host import check_can_saturate, warn_of_imaginary_part
-from restride._transfer.job import Job, job_of
-from restride._transfer.many import streams_for
 
 
 def stack(
     arrays: Iterable[Any],
     dtype: Any = None,
     *,
-    device: Device | str | None = None,
+    device: DeviceLike = None,
     axes: Sequence[int] | None = None,
     scale: Any = None,
     shift: Any = None,
@@ -37,7 +37,8 @@ def stack(
     stream: Stream | object | None = None,
     non_blocking: bool = False,
     borrow: bool = False,
-) -> Tensor:
+    kind: Kind = None,
+) -> Any:
     """`np.stack(arrays).transpose(axes)` as a new dense Tensor, in one pass.
 
     >>> image = np.zeros((256, 256, 3), "uint8")
@@ -45,41 +46,34 @@ def stack(
     (2, 3, 224, 224)
 
     The arrays have one shape, and any kinds, strides and devices. The result is on `device`, or
-    else beside them. The other options are those of `Tensor.to`.
+    else beside them. With a `kind`, it is that framework's array. The other options are those of
+    `Tensor.to`.
     """
-    job = job_of("stack", "unsafe", saturate, rounding, non_blocking, borrow)
+    cast = read_cast("stack", dtype, scale, shift, saturate, rounding)
+    call = read_call("stack", stream, non_blocking, borrow)
     items = _read_items(arrays)
-    origins = [device_of(item, "stack") for item in items]
-    to = _common_device(origins) if device is None else usable_device(device, "stack")
-    streams_for(stream, [(to, origin) for origin in dict.fromkeys(origins)], "stack")
-    check_no_capture(items, "stack")
+    origins = list(dict.fromkeys(device_of(item, "stack") for item in items))
+    to = _common_device(items, origins) if device is None else usable_device(device, "stack")
+    framework = check_kind(kind, to, "stack")
+    call = with_queue(call, [(to, origin) for origin in origins], items)
     source = _common_dtype(items)
-    target = in_native_order(source) if dtype is None else as_dtype(dtype, "stack")
+    target = cast.target_for(in_native_order(source))
     stacked = (len(items), *items[0].shape)
     axes = normalize_axes(range(len(stacked)) if axes is None else axes, len(stacked), "stack")
     shape, back = tuple(stacked[axis] for axis in axes), tuple(map(axes.index, range(len(axes))))
-    factors = factors_of(scale, shift, source, target, shape, "stack")
+    cast = cast.fitted(source, target, shape, "stack")
 
-    items = [_cast(item, source, Job("stack")) for item in items]
-    check_cast(source, target, "unsafe", "stack")
-    if not (is_engine_dtype(source) and is_engine_dtype(target)):
-        # NumPy casts, and fills in what "U" or "datetime64" leaves open.
-        items = [_cast(item, target, Job("stack", options=job.options)) for item in items]
-        target = _common_dtype(items)
-        items = [_cast(item, target, Job("stack")) for item in items]
-        check_can_saturate(target, job.options, "stack")
-    elif drops_imaginary_part(source, target):
-        warn_of_imaginary_part(target, "stack")
-
-    pinner = next((origin for origin in origins if origin is not CPU), None)
-    if to is CPU and job.non_blocking and pinner is not None:
-        result = allocate(shape, None, target, pinner, "stack", True)
-    else:
-        result = allocate(shape, None, target, to, "stack", False)
+    items = _cast_all(items, Cast(source))
+    if needs_numpy(source, target, cast, "unsafe", "stack"):
+        items = _cast_all(items, Cast(target, cast.options))
+        target = _common_dtype(items)  # NumPy has filled in what "U" or "datetime64" leaves open
+        items = _cast_all(items, Cast(target))
+    check_plain_bytes(target, "stack")
+    origin = next((origin for origin in origins if origin is not CPU), CPU)
+    result = allocate_result(shape, target, (), to, origin, call)
     if result.nbytes:
-        job = job._replace(factors=factors and factors.transpose(back))
-        collate(result.transpose(back), items, job, stream)
-    return result
+        collate(transposed(result, back), items, cast.transposed(back), call)
+    return result if kind is None else hand_over(result, framework, "stack")
 
 
 def _read_items(arrays: Any) -> list[ArrayOrTensor]:
@@ -104,13 +98,13 @@ def _read_items(arrays: Any) -> list[ArrayOrTensor]:
     return items
 
 
-def _common_device(origins: list[Device]) -> Device:
-    for index, origin in enumerate(origins):
-        if origin is not origins[0]:
-            raise ValueError(
-                f"stack: arrays[{index}] is on {origin} but arrays[0] is on {origins[0]}; "
-                "pass device= to say where the result goes"
-            )
+def _common_device(items: list[ArrayOrTensor], origins: list[Device]) -> Device:
+    if len(origins) > 1:
+        index = [device_of(item, "stack") for item in items].index(origins[1])
+        raise ValueError(
+            f"stack: arrays[{index}] is on {origins[1]} but arrays[0] is on {origins[0]}; "
+            "pass device= to say where the result goes"
+        )
     return origins[0]
 
 
@@ -124,8 +118,9 @@ def _common_dtype(items: list[ArrayOrTensor]) -> DType:
         raise TypeError(f"stack: no dtype holds them all ({listed}); convert them to one") from None
 
 
-def _cast(item: ArrayOrTensor, dtype: DType, job: Job) -> ArrayOrTensor:
-    if item.dtype == dtype:
-        return item
-    is_on_host = not (is_engine_dtype(item.dtype) and is_engine_dtype(dtype))
-    return new_copy(item, CPU if is_on_host else None, dtype, "K", job, None)
+def _cast_all(items: list[ArrayOrTensor], cast: Cast) -> list[ArrayOrTensor]:
+    def cast_one(item: ArrayOrTensor) -> ArrayOrTensor:
+        stays = is_engine_dtype(item.dtype) and is_engine_dtype(cast.target_for(item.dtype))
+        return new_copy(item, None if stays else CPU, cast, "K", Call("stack"))
+
+    return [item if item.dtype == cast.dtype else cast_one(item) for item in items]

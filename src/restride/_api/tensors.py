@@ -4,7 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
+from restride._copy.allocation import allocate
+from restride._copy.description import Call
+from restride._copy.export import check_copy
+from restride._copy.single import new_copy
 from restride._core import _native
+from restride._core.cast import Cast
 from restride._core.dtypes import DType, as_dtype
 from restride._core.errors import CopyNeededError
 from restride._core.layout import Order, memory_order
@@ -13,11 +20,8 @@ from restride._interop.ndarray import as_tensor
 from restride._interop.readers import READERS, read
 from restride._interop.request import ArrayOrTensor, Request
 from restride._interop.sequence import as_elements
-from restride._runtime.device import CPU, Device, as_device, usable_device
-from restride._tensor import Tensor
-from restride._transfer.copy import allocate, new_copy
-from restride._transfer.export import check_copy
-from restride._transfer.job import Job
+from restride._runtime.device import CPU, Device, DeviceLike, as_device, usable_device
+from restride._tensor import Tensor, as_result
 
 _VIEWED = Request("view", "x")
 _SHARED = Request("asarray", "x", is_source=True)
@@ -35,16 +39,16 @@ def view(x: object) -> Tensor:
     """
     tensor = _native.from_ndarray(x)
     if tensor is not None:
-        return tensor
+        return tensor  # type: ignore[return-value]  # `as_result`, without the cost of a call
     found = READERS[type(x)](x, _VIEWED)
-    return found if type(found) is Tensor else as_tensor(found, _VIEWED)
+    return found if type(found) is Tensor else as_result(as_tensor(found, _VIEWED))
 
 
 def asarray(
     x: object,
     dtype: Any = None,
     *,
-    device: Device | str | None = None,
+    device: DeviceLike = None,
     order: Order = "K",
     copy: bool | None = None,
 ) -> Tensor:
@@ -67,12 +71,12 @@ def asarray(
     found = read(x if must_share else as_elements(x, dtype), request)
     misfit = _find_misfit(found, dtype, device, order)
     if not misfit and not copy:
-        return as_tensor(found, request)
+        return as_result(as_tensor(found, request))
     if must_share:
         raise CopyNeededError(f"asarray: x {misfit}, so it cannot be shared; leave copy=False out")
     if device is not None:
         device = usable_device(device, "asarray")
-    return new_copy(found, device, dtype, order, Job("asarray"), None)
+    return as_result(new_copy(found, device, Cast(dtype), order, Call("asarray")), "asarray")
 
 
 def _find_misfit(
@@ -96,8 +100,8 @@ def empty(
     shape: int | Sequence[int],
     dtype: Any,
     *,
-    device: Device | str = "cpu",
-    pinned_for: Device | str | None = None,
+    device: DeviceLike = "cpu",
+    pinned_for: DeviceLike = None,
 ) -> Tensor:
     """A new Tensor in C order, aligned to 64 bytes. Its values are whatever the memory held.
 
@@ -120,4 +124,7 @@ def empty(
         raise ValueError(
             f"empty: shape {lengths} of {dtype} takes 2**63 bytes or more; give a smaller one"
         )
-    return allocate(lengths, None, dtype, owner, "empty", pinned_for is not None)
+    # This refuses objects, and gives "U" a length as NumPy does.
+    if dtype.hasobject or not dtype.itemsize:
+        dtype = as_tensor(np.empty(0, dtype), "empty: the result").dtype
+    return as_result(allocate(lengths, dtype, (), owner, "empty", pinned_for is not None))

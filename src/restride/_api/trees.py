@@ -1,28 +1,34 @@
 """`to` and `copyto` on trees of arrays."""
 
 import functools
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
+import numpy as np
+
 from restride._api.any_array import read_pair
+from restride._copy.aliases import find_ties, identity_of, tied_view
+from restride._copy.allocation import check_plain_bytes
+from restride._copy.batch import copy_all, new_copies
+from restride._copy.description import Call, Copy, device_of, read_call, read_cast
+from restride._copy.export import export, hand_over
+from restride._copy.single import describe, describe_result, new_copy, source_for
 from restride._core._native import TensorBase
-from restride._core.dtypes import DType, as_dtype, is_engine_dtype
+from restride._core.cast import NO_CAST, Cast
+from restride._core.dtypes import DType
 from restride._core.errors import NotAnArrayError
-from restride._core.tree import flatten, name_leaf, paired_leaves
-from restride._interop.frameworks.registry import note_write
+from restride._core.layout import Shape, order_of
+from restride._core.patterns import Patterns, read_patterns
+from restride._core.tree import Path, dotted, flatten, name_leaf, paired_leaves
+from restride._interop.frameworks.adapter import Framework
+from restride._interop.frameworks.registry import Kind, check_kind, note_write
 from restride._interop.ndarray import as_tensor
 from restride._interop.readers import is_array, read
 from restride._interop.request import Request
-from restride._runtime.device import CPU, Device, usable_device
+from restride._runtime.device import Device, DeviceLike, usable_device
 from restride._runtime.event import Event
 from restride._runtime.stream import Stream
 from restride._tensor import Tensor
-from restride._transfer.aliases import find_ties, identity_of, tied_view
-from restride._transfer.copy import allocate, device_of, is_nowhere, new_copy, vetted
-from restride._transfer.export import export
-from restride._transfer.factors import read_factor
-from restride._transfer.job import Job, job_of
-from restride._transfer.many import Pair, copy_all, disentangled, new_copies, snapshot
 
 _LEAF = Request("to", "the array", is_source=True, may_copy=True)
 _LEAF_ERRORS = (TypeError, ValueError, BufferError, OverflowError)
@@ -30,12 +36,15 @@ _LEAF_ERRORS = (TypeError, ValueError, BufferError, OverflowError)
 
 def to(
     tree: Any,
-    device: Device | str | None = None,
+    device: DeviceLike = None,
     dtype: Any = None,
     *,
     stream: Stream | object | None = None,
     non_blocking: bool = False,
     borrow: bool = False,
+    kind: Kind = None,
+    keep: Patterns = (),
+    saturate: bool = False,
 ) -> Any:
     """The same tree with a new Tensor for each array, on `device` or else beside the array.
 
@@ -44,45 +53,86 @@ def to(
     (dtype('float16'), 7, 'head')
 
     A tree is an array, or nested dicts, lists and tuples, whose other leaves pass through. `dtype`
-    casts the floats only. Each copy is dense, in its array's memory order. Tied arrays stay tied,
-    and so does a view that lies within another array. Small arrays travel together.
+    and `saturate` apply to the floats only, and not to those whose dotted path matches a pattern in
+    `keep`, such as "*norm*". With a `kind`, the results are that framework's arrays.
+
+    Each copy is dense, in its array's memory order. Tied arrays stay tied, and so does a view that
+    lies within another array. Small arrays travel together.
 
     The other options are those of `copyto`. A non-blocking download lands in pinned memory.
     """
-    job = job_of("to", "unsafe", False, "trunc", non_blocking, borrow)
-    if device is not None:
-        device = usable_device(device, "to")
-    if dtype is not None:
-        dtype = as_dtype(dtype, "to")
+    cast = read_cast("to", dtype, saturate=saturate)
+    call = read_call("to", stream, non_blocking, borrow)
+    device = None if device is None else usable_device(device, "to")
+    framework, is_kept = check_kind(kind, device, "to"), read_patterns(keep, "keep", "to")
     leaves, rebuild = flatten(tree, "to")
-    sources: list[TensorBase] = []
-    by_leaf: dict[int, int] = {}  # both give an index into `sources`
-    by_identity: dict[Hashable, int] = {}
-    kept = []  # an identity means nothing once its memory is freed
+
+    sources = _Sources(device, call)
+    places: list[int | None] = []  # of each leaf among the sources
     for path, leaf in leaves:
-        if id(leaf) in by_leaf or not is_array(leaf):
-            continue
         try:
-            kept.append(source := as_tensor(read(leaf, _LEAF), _LEAF))
-            by_leaf[id(leaf)] = by_identity.setdefault(identity_of(source), len(sources))
-            if by_leaf[id(leaf)] == len(sources):
-                sources.append(_castable(source, dtype, device))
+            is_moved = is_array(leaf) and not _passes_through(leaf, framework)
+            own = NO_CAST if is_moved and is_kept and is_kept(dotted(path)) else cast
+            places.append(sources.add(leaf, own) if is_moved else None)
         except _LEAF_ERRORS as error:
             name_leaf(error, path, "to")
             raise
+    results = sources.copy()
+    moved = [
+        (path, leaf if place is None else results[place])
+        for (path, leaf), place in zip(leaves, places, strict=True)
+    ]
+    if kind is None:
+        return rebuild(leaf for _, leaf in moved)
+    return rebuild(_exported(moved, lambda result: hand_over(result, framework, "to"), "to"))
 
-    ties = find_ties(sources)
-    moved = {index: source for index, source in enumerate(sources) if index not in ties}
-    dtypes = [_result_dtype(source.dtype, dtype) for source in moved.values()]
-    copies = new_copies(list(moved.values()), dtypes, device, job, stream)
-    results = dict(zip(moved, copies, strict=True))
-    for index, tie in ties.items():
-        results[index] = tied_view(results[tie.base], sources[index].shape, tie)
-    return rebuild(results[by_leaf[id(x)]] if id(x) in by_leaf else x for _, x in leaves)
+
+def _passes_through(leaf: Any, framework: Framework) -> bool:
+    """Text and dates stay as they are where the framework has no dtype for them."""
+    is_text_or_date = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "SUmM"
+    return is_text_or_date and not framework.has_dtype(leaf.dtype)
 
 
-def _result_dtype(source: DType, dtype: DType | None) -> DType:
-    return dtype if dtype is not None and _is_float(source) else source
+class _Sources:
+    """The distinct arrays of a tree, each with its cast."""
+
+    def __init__(self, device: Device | None, call: Call) -> None:
+        self._device, self._call = device, call
+        self._described: list[tuple[TensorBase, DType, Cast]] = []
+        self._orders: list[Shape] = []
+        self._places: dict[Hashable, int] = {}
+        self._read: dict[int, TensorBase] = {}  # by the leaf's id. It keeps identities valid.
+
+    def add(self, leaf: Any, cast: Cast) -> int:
+        """Returns the array's place among the results."""
+        if (source := self._read.get(id(leaf))) is None:
+            source = as_tensor(read(leaf, _LEAF), _LEAF)
+            source = self._read[id(leaf)] = source_for(source, self._device, self._call)
+        changes = cast.target_for(source.dtype) != source.dtype or cast.options.saturate
+        if not (changes and _is_float(source.dtype)):
+            cast = NO_CAST
+        place = self._places.setdefault((identity_of(source), cast is NO_CAST), len(self._orders))
+        if place == len(self._orders):
+            origin = device_of(source, "to")  # refuses memory that no device of ours can reach
+            self._described.append(
+                describe_result(source, self._device or origin, cast, Call("to"))
+            )
+            check_plain_bytes(self._described[-1][1], "to")
+            self._orders.append(order_of(source.shape, source.strides))
+        return place
+
+    def copy(self) -> list[TensorBase]:
+        described = self._described
+        ties = find_ties(
+            [src for src, _, _ in described], [cast is NO_CAST for *_, cast in described]
+        )
+        moved = [place for place in range(len(described)) if place not in ties]
+        orders = [self._orders[place] for place in moved]
+        copies = new_copies([described[place] for place in moved], orders, self._device, self._call)
+        results = dict(zip(moved, copies, strict=True))
+        for place, tie in ties.items():
+            results[place] = tied_view(results[tie.base], described[place][0].shape, tie)
+        return [results[place] for place in range(len(described))]
 
 
 @functools.lru_cache(64)
@@ -90,36 +140,23 @@ def _is_float(dtype: DType) -> bool:
     return dtype.kind == "f" or (dtype.isbuiltin == 2 and "float" in dtype.name)
 
 
-def _castable(source: TensorBase, dtype: DType | None, device: Device | None) -> TensorBase:
-    """`source`, or NumPy's cast of it where the engine has none."""
-    storage = source._storage
-    if dtype is None and (storage.is_host or storage.nbytes is not None):
-        return source
-    if device is not None and not storage.is_host and is_nowhere(storage):
-        source = allocate(source.shape, None, source.dtype, CPU, "to", False)  # it opens no GPU
-    device_of(source, "to")  # refuses memory that no device of ours can reach
-    dtype = _result_dtype(source.dtype, dtype)
-    if dtype == source.dtype or (is_engine_dtype(dtype) and is_engine_dtype(source.dtype)):
-        return source
-    return new_copy(source, device and CPU, dtype, "K", Job("to"), None)
-
-
-def copyto(dst: Any, src: Any, scale: Any, shift: Any, job: Job, stream: object) -> Event:
+def copyto(dst: Any, src: Any, cast: Cast, casting: str, call: Call) -> Event:
     """For a `dst` that is a dict, a list or a tuple."""
-    if dst and not _holds_arrays(dst):
+    if not _holds_arrays(dst) and len(dst):
         raise NotAnArrayError(
             f"copyto: dst must be an array that can share its memory, or a tree of them, not "
             f"{type(dst).__name__} without any; write into a new array, and store that"
         )
-    if scale is not None or shift is not None:
-        # Private, since one of them may be a leaf of dst too.
-        scale = snapshot(read_factor(scale, "scale", "copyto"), job)
-        shift = snapshot(read_factor(shift, "shift", "copyto"), job)
-    pairs = []
+    # Private, since one of them may be a leaf of dst too.
+    queued = Call("copyto", non_blocking=call.non_blocking)
+    cast = cast._replace(
+        factors=tuple(new_copy(x, None, NO_CAST, "K", queued) for x in cast.factors)
+    )
+    copies = []
     for path, target, source in list(paired_leaves(dst, src, "copyto")):
         try:
             if is_array(target, may_hold_objects=True):
-                pairs.append(_pair(target, source, scale, shift, job))
+                copies.append(_describe_leaf(target, source, cast, casting))
             elif _holds_arrays(source):
                 raise TypeError(
                     f"copyto: src has an array but dst has {type(target).__name__}; "
@@ -128,38 +165,46 @@ def copyto(dst: Any, src: Any, scale: Any, shift: Any, job: Job, stream: object)
         except _LEAF_ERRORS as error:
             name_leaf(error, path, "copyto")
             raise
-    event = copy_all(disentangled(pairs, job), job._replace(casting="unsafe"), stream)
-    for pair in pairs:
-        if isinstance(pair.dst, TensorBase):
-            note_write(pair.dst)
+    event = copy_all(copies, call)
+    for copy in copies:
+        note_write(copy.dst)
     return event
 
 
-def _pair(dst: Any, src: Any, scale: Any, shift: Any, job: Job) -> Pair:
+def _describe_leaf(dst: Any, src: Any, cast: Cast, casting: str) -> Copy:
     if isinstance(src, Mapping) or (src is None and getattr(dst, "dtype", None) != "O"):
         raise TypeError(
             f"copyto: dst has an array but src has {type(src).__name__}; "
             "give both trees the same structure"
         )
-    target, source, job = read_pair(dst, src, scale, shift, job)
-    return Pair(*vetted(target, source, job), job.factors)
+    target, source, casting = read_pair(dst, src, cast, casting)
+    for array in (target, source):
+        device_of(array, "copyto")  # refuses memory that no device of ours can reach
+    return describe(target, source, cast, Call("copyto"), casting)
 
 
 def _holds_arrays(tree: Any) -> bool:
     return any(is_array(leaf, may_hold_objects=True) for _, leaf in flatten(tree, "copyto")[0])
 
 
-def as_kind(tree: Any, kind: str | None, operation: str) -> Any:
+def as_kind(tree: Any, kind: Kind, operation: str) -> Any:
     """The tree with its Tensors as that library's arrays."""
     if kind is None:
         return tree
     leaves, rebuild = flatten(tree, operation)
+    return rebuild(_exported(leaves, lambda x: export(x, kind, None, operation), operation))
+
+
+def _exported(
+    leaves: list[tuple[Path, Any]], convert: Callable[[TensorBase], Any], operation: str
+) -> list[Any]:
+    """A Tensor that is there twice is converted once."""
     arrays = {}
     for path, leaf in leaves:
         if isinstance(leaf, Tensor) and id(leaf) not in arrays:
             try:
-                arrays[id(leaf)] = export(leaf, kind, None, operation)
+                arrays[id(leaf)] = convert(leaf)
             except _LEAF_ERRORS as error:
                 name_leaf(error, path, operation)
                 raise
-    return rebuild(arrays.get(id(leaf), leaf) for _, leaf in leaves)
+    return [arrays.get(id(leaf), leaf) for _, leaf in leaves]

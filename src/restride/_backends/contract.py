@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from numpy.typing import NDArray
 
-from restride._core.casting import CastOptions
+from restride._core.cast import CastOptions
 from restride._core.dtypes import DType
 from restride._core.layout import Shape
 

@@ -1,11 +1,12 @@
 """The host's queues: each runs Python calls in order, on a thread that ends when it is idle."""
 
+import functools
 import threading
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from restride._backends.contract import Queues
+from restride._backends.contract import DriverError, Queues
 
 _IDLE_SECONDS = 1.0
 
@@ -75,9 +76,14 @@ class Host:
         return self.call(queue, lambda: None)
 
     def hold(self, queue: Worker) -> Callable[[], None]:
-        gate = threading.Event()
-        self.call(queue, gate.wait)
-        return gate.set
+        gate: SimpleQueue[None] = SimpleQueue()
+        release = functools.partial(gate.put, None)
+        try:
+            self.call(queue, gate.get)
+        except BaseException:  # Ctrl-C here must not stall the queue for ever
+            release()
+            raise
+        return release
 
     def follow(self, queue: Worker, fence: Any, owner: Queues) -> bool:
         self.call(queue, owner.wait, fence)
@@ -85,7 +91,7 @@ class Host:
 
     def poll(self, fence: Task) -> bool:
         if fence.is_done and fence.error is not None:
-            raise fence.error
+            raise DriverError(str(fence.error) or repr(fence.error)) from fence.error
         return fence.is_done
 
     def wait(self, fence: Task) -> None:
@@ -93,4 +99,4 @@ class Host:
             pass
 
 
-HOST = Host()
+HOST: Host = Host()

@@ -29,7 +29,7 @@ from restride._backends.contract import (
     Region,
     UnavailableError,
 )
-from restride._core.casting import CastOptions
+from restride._core.cast import CastOptions
 from restride._core.layout import Shape
 
 try:

@@ -6,7 +6,6 @@ from numpy.typing import NDArray
 
 from restride._runtime.pending import Pending
 from restride._runtime.storage import Storage
-from restride._tensor import Tensor as Tensor  # for annotations in the layers below it
 
 # Settings
 
@@ -98,6 +97,22 @@ def set_pool_limit(idle_bytes: int, /) -> None: ...
 def trim_pool() -> None: ...
 def pool_stats() -> tuple[int, int]:
     """Bytes in use, and bytes in use or idle."""
+
+class BlockCache:
+    """The host pool's policy, for other memory. A block is the tuple (memory, bytes, used)."""
+
+    def __init__(self, period_seconds: float = ..., /) -> None: ...
+    def take(self, nbytes: int, capacity: int, loan: Loan, /) -> bool:
+        """Makes an idle block the loan's value, if one fits: tightly, beyond half the capacity."""
+    def add(self, memory: object, nbytes: int, loan: Loan, /) -> None:
+        """Makes new memory the loan's value."""
+    def put_back(self, blocks: list[Any], /) -> None:
+        """Empties the list."""
+    def take_outgrown(self, nbytes: int, /) -> Any:
+        """Memory to free before `nbytes` are allocated, or None."""
+    def take_surplus(self, limit: int, /) -> Any:
+        """Memory to free because too much is idle, or None."""
+    def stats(self) -> tuple[int, int]: ...
 
 class Loan:
     """Appends `value` to the list `home` when it is destroyed, unless either is None.
@@ -191,10 +206,10 @@ def make_tensor(
     offset: int,
     readonly: bool,
     /,
-) -> Tensor:
+) -> TensorBase:
     """ValueError names a field that is negative or overflows. No strides mean C order."""
 
-def from_ndarray(array: object, /) -> Tensor | None:
+def from_ndarray(array: object, /) -> TensorBase | None:
     """None for anything but an exact ndarray whose elements are plain bytes."""
 
 def to_ndarray(tensor: TensorBase, writable: bool, /) -> NDArray[Any]:
@@ -206,15 +221,15 @@ def unguarded_ndarray(tensor: TensorBase, /) -> NDArray[Any]:
 def set_dlpack_dtypes(by_code_and_bits: dict[int, np.dtype[Any]], /) -> None: ...
 def from_capsule(
     capsule: object, subject: object, may_be_copy: bool, is_legacy_writable: bool = False, /
-) -> Tensor:
+) -> TensorBase:
     """Uses the capsule up, even if it is refused. Errors begin with `str(subject)`."""
 
 def from_exchange_api(
     table: object, x: object, subject: object, may_be_copy: bool, /
-) -> Tensor | None:
+) -> TensorBase | None:
     """`table` comes from x's type. None unless it has a version that we know."""
 
-def from_torch(x: object, subject: object, /) -> Tensor | None:
+def from_torch(x: object, subject: object, /) -> TensorBase | None:
     """Sets the storage's `origin` too. None if x has a lazy sign, or PyTorch has no such table."""
 
 def current_stream(table: object, ordinal: int, /) -> int | None:

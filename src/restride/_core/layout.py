@@ -1,5 +1,6 @@
 """Axes, memory orders and broadcasting."""
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
@@ -42,6 +43,21 @@ def memory_order(order: Any, shape: Shape, strides: Shape, operation: str) -> tu
     raise ValueError(
         f"{operation}: order must be 'C', 'F', 'K' or a tuple of axes, slowest first, not {order!r}"
     )
+
+
+@functools.lru_cache(1024)
+def order_of(shape: Shape, strides: Shape) -> Shape:
+    """The axes of an array that exists, slowest first."""
+    return memory_order("K", shape, strides, "")
+
+
+@functools.lru_cache(1024)
+def dense_strides(shape: Shape, itemsize: int, order: Shape) -> Shape:
+    strides = [0] * len(shape)
+    for axis in reversed(order):
+        strides[axis] = itemsize
+        itemsize *= max(shape[axis], 1)
+    return tuple(strides)
 
 
 def check_broadcast(src: Shape, dst: Shape, operation: str) -> None:

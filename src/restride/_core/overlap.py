@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from restride._core.layout import Shape
+
 _QUICK_SEARCH = 1_000
 _LONG_SEARCH = 10_000_000
 
@@ -17,8 +19,10 @@ def may_overlap(a: NDArray[Any], b: NDArray[Any], max_work: Any = _QUICK_SEARCH)
         return True
 
 
-def may_overlap_itself(array: NDArray[Any]) -> bool:
+def may_overlap_itself(shape: Shape, strides: Shape, itemsize: int) -> bool:
     """False only if no two elements share a byte."""
+    # Only its addresses are looked at.
+    array = np.lib.stride_tricks.as_strided(np.empty(1, f"V{itemsize}"), shape, strides)
     if array.size == 0 or array.flags.forc:
         return False
     # Two elements that collide differ first on some axis. Shifting both keeps the collision, so

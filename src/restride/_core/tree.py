@@ -3,12 +3,13 @@
 import copy
 import functools
 from collections import UserDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 Path: TypeAlias = tuple[Any, ...]  # keys and indices, from the root
 
 _DEEPEST = 100
+_MOST_REPEATS = 10_000_000  # nodes that count again, since their container is there several times
 
 
 def is_branch(node: object) -> bool:
@@ -36,27 +37,72 @@ def name_leaf(error: BaseException, path: Path, operation: str) -> None:
         error.add_note(f"{operation} was at {spelled(path)}, and wrote nothing")
 
 
+def dotted(path: Path) -> str:
+    """As `keep` sees it: `layers.0.weight`."""
+    return ".".join(map(str, path))
+
+
+class _Branch(NamedTuple):
+    container: Any
+    keys: Sequence[Any]
+    parts: list[Any]  # leaves and branches
+    size: int  # in nodes, with repeats
+
+
 def flatten(
     tree: Any, operation: str
 ) -> tuple[list[tuple[Path, Any]], Callable[[Iterable[Any]], Any]]:
     """The leaves with their paths, and a function that builds the tree's like from new leaves."""
+    seen: dict[int, _Branch | None] = {}
+    root = _outline(tree, (), seen, operation) if is_branch(tree) else tree
+    listed = 1 + sum(len(branch.parts) for branch in seen.values() if branch)
+    if seen and root.size - listed > _MOST_REPEATS:
+        raise ValueError(
+            f"{operation}: the tree holds the same containers so often that they add over "
+            f"{_MOST_REPEATS:,} nodes; pass each of them once"
+        )
     leaves: list[tuple[Path, Any]] = []
-    build = _outline(tree, (), leaves, operation)
-    return leaves, lambda new: build(iter(new))
+    _list_leaves(root, (), leaves, operation)
+    return leaves, lambda new: _build(root, iter(new))
 
 
-def _outline(
-    node: Any, path: Path, leaves: list[tuple[Path, Any]], operation: str
-) -> Callable[[Iterator[Any]], Any]:
-    if not is_branch(node):
-        leaves.append((path, node))
-        return next
+def _outline(node: Any, path: Path, seen: dict[int, _Branch | None], operation: str) -> _Branch:
+    """Each container is read once. `seen` has None for those that are still being read."""
+    if (known := seen.get(id(node))) is not None:
+        return known
+    if id(node) in seen:
+        raise ValueError(
+            f"{operation}: the tree contains itself at {spelled(path)}; take that reference out"
+        )
     _check_depth(path, operation)
-    items = node.items() if isinstance(node, Mapping) else enumerate(node)
-    parts = {key: _outline(part, (*path, key), leaves, operation) for key, part in items}
-    if isinstance(node, Mapping):
-        return lambda new: _mapping_like(node, {key: build(new) for key, build in parts.items()})
-    return lambda new: _sequence_like(node, [build(new) for build in parts.values()])
+    seen[id(node)] = None
+    items = dict(node.items()) if isinstance(node, Mapping) else None
+    parts = list(node if items is None else items.values())
+    keys, size = range(len(parts)) if items is None else list(items), 1 + len(parts)
+    for index, part in enumerate(parts):
+        if is_branch(part):
+            parts[index] = _outline(part, (*path, keys[index]), seen, operation)
+            size += parts[index].size - 1
+    seen[id(node)] = branch = _Branch(node, keys, parts, size)
+    return branch
+
+
+def _list_leaves(node: Any, path: Path, leaves: list[tuple[Path, Any]], operation: str) -> None:
+    if type(node) is not _Branch:
+        leaves.append((path, node))
+        return
+    _check_depth(path, operation)
+    for key, part in zip(node.keys, node.parts, strict=True):
+        _list_leaves(part, (*path, key), leaves, operation)
+
+
+def _build(node: Any, new: Iterator[Any]) -> Any:
+    if type(node) is not _Branch:
+        return next(new)
+    parts = [_build(part, new) for part in node.parts]
+    if isinstance(node.container, Mapping):
+        return _mapping_like(node.container, dict(zip(node.keys, parts, strict=True)))
+    return _sequence_like(node.container, parts)
 
 
 def _mapping_like(model: Mapping[Any, Any], items: dict[Any, Any]) -> Any:

@@ -6,9 +6,33 @@ from typing import Any
 
 import numpy as np
 
+from restride._core import _native
+from restride._core._native import TensorBase
+from restride._core.dtypes import DType
 from restride._core.layout import Shape
 
 MOST_AXES = 64
+
+
+def relaid(
+    tensor: TensorBase,
+    shape: Shape,
+    strides: Shape | None,
+    offset: int = 0,
+    dtype: DType | None = None,
+) -> TensorBase:
+    """Another layout over the same storage, `offset` bytes on. No strides mean C order."""
+    dtype, offset = tensor.dtype if dtype is None else dtype, tensor._offset + offset
+    return _native.make_tensor(tensor._storage, dtype, shape, strides, offset, tensor.readonly)
+
+
+def part_of(tensor: TensorBase, index: Any) -> TensorBase:
+    return relaid(tensor, *indexed(tensor.shape, tensor.strides, index))
+
+
+def transposed(tensor: TensorBase, axes: Shape) -> TensorBase:
+    shape, strides = tensor.shape, tensor.strides
+    return relaid(tensor, tuple([shape[a] for a in axes]), tuple([strides[a] for a in axes]))
 
 
 def as_shape(shape: Any, operation: str) -> Shape:

@@ -5,19 +5,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from restride._copy.allocation import allocate
+from restride._copy.description import Call, read_cast
+from restride._copy.export import export
+from restride._copy.single import copy_into, new_copy
 from restride._core import _native
-from restride._core.casting import Rounding, cast_options, drops_imaginary_part
+from restride._core.cast import Cast, Rounding, drops_imaginary_part
 from restride._core.dtypes import DType
 from restride._core.layout import Order, Shape
 from restride._interop.frameworks.registry import note_write
 from restride._interop.ndarray import adopt
 from restride._runtime.device import CPU, Device
 from restride._runtime.event import DONE, Event
-from restride._transfer.copy import allocate, copy
-from restride._transfer.export import export
-from restride._transfer.factors import factors_of
-from restride._transfer.host import copy_into, dense_copy, scaling_of
-from restride._transfer.job import job_of
 
 
 def cast_into(
@@ -35,29 +34,23 @@ def cast_into(
         dst, src, "unsafe", saturate, rounding, scale, shift
     ):
         return DONE
-    if type(dst) is type(src) is np.ndarray:
-        scaling = scaling_of(scale, shift, src.dtype, dst.dtype, dst.shape, "copyto")
-        copy_into(dst, src, "unsafe", cast_options(saturate, rounding, "copyto"), "copyto", scaling)
-        return DONE
-    job = job_of("copyto", "unsafe", saturate, rounding, non_blocking, False)
-    if scale is not None or shift is not None:
-        factors = factors_of(scale, shift, src.dtype, dst.dtype, dst.shape, "copyto")
-        job = job._replace(factors=factors)
-    event = copy(dst, src, job, None)
+    cast = read_cast("copyto", None, scale, shift, saturate, rounding)
+    event = copy_into(dst, src, cast, Call("copyto", non_blocking=non_blocking))
     if isinstance(dst, _native.TensorBase):
         note_write(dst)
     return event
 
 
 def converted(array: NDArray[Any], dtype: DType | None, order: Order = "C") -> NDArray[Any]:
-    return dense_copy(array, dtype, order, cast_options(False, "trunc", "convert"), "convert")
+    result: NDArray[Any] = new_copy(array, None, Cast(dtype), order, Call("convert"))._storage.owner
+    return result
 
 
 def new_array(shape: Shape, dtype: DType, device: Device, operation: str) -> Any:
     """A NumPy array on the CPU, and a Tensor elsewhere."""
     if device is CPU:
         return _native.empty(shape, dtype, ())
-    return allocate(shape, None, dtype, device, operation, False)
+    return allocate(shape, dtype, (), device, operation)
 
 
 def as_kind(array: Any, kind: str | None, operation: str) -> Any:
@@ -85,10 +78,9 @@ def result_dtype(
         raise TypeError(
             f"{name} is complex, and {dtype} would drop the imaginary part; choose a complex dtype"
         )
-    options = cast_options(saturate, rounding, "convert")
-    scaling = scaling_of(scale, shift, source, source if dtype is None else dtype, (0,), "convert")
+    cast = read_cast("convert", dtype, scale, shift, saturate, rounding)
     try:
-        to: DType = dense_copy(np.empty(0, source), dtype, "C", options, "convert", scaling).dtype
+        to = new_copy(np.empty(0, source), None, cast, "C", Call("convert")).dtype
     except OverflowError as error:  # units of time that are too far apart
         raise TypeError(
             f"{source} cannot become {dtype} ({error}); choose another dtype"

@@ -39,19 +39,23 @@ def read_values(x: Any, request: Request) -> NDArray[Any]:
         ) from error
 
 
-def as_tensor(found: ArrayOrTensor, subject: object) -> "_native.Tensor":
+def as_tensor(found: ArrayOrTensor, subject: object) -> TensorBase:
     if isinstance(found, TensorBase):
-        return found  # type: ignore[return-value]  # the registered class is the only one made
+        return found
     tensor = _native.from_ndarray(found)
     if tensor is None:
-        raise TypeError(
-            f"{subject} has dtype {found.dtype}, but a Tensor's elements are plain bytes; "
-            "cast it to a numeric dtype, or keep it in NumPy, where convert and copyto take it"
-        )
+        raise not_plain_error(subject, found.dtype)
     return tensor
 
 
-def adopt(array: NDArray[Any], operation: str) -> "_native.Tensor":
+def not_plain_error(subject: object, dtype: np.dtype[Any]) -> TypeError:
+    return TypeError(
+        f"{subject} has dtype {dtype}, but a Tensor's elements are plain bytes; "
+        "cast it to a numeric dtype, or keep it in NumPy, where convert and copyto take it"
+    )
+
+
+def adopt(array: NDArray[Any], operation: str) -> TensorBase:
     """A tensor over a new array, which the caller forgets: nobody else can reach it."""
     tensor = as_tensor(array, f"{operation}: the result")
     tensor._storage.is_foreign, tensor._storage.nbytes = False, array.nbytes

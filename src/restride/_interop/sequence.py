@@ -14,6 +14,7 @@ from restride._interop.request import Request
 # Gives a NumPy array for an array of any library, and anything else as it is.
 ItemReader = Callable[[Any, Request], Any]
 
+_MOST_ITEMS = 2**31
 _SCALARS = frozenset({bool, int, float, complex, str, bytes, *np.sctypeDict.values()})
 
 
@@ -28,21 +29,32 @@ def read(x: Any, request: Request, read_item: ItemReader) -> NDArray[Any]:
         return ndarray.read_values(x, request)  # which refuses
     kinds: set[type] = set()
 
-    def vetted(item: Any, path: tuple[int, ...]) -> Any:
+    # Lists of lists, by identity: each one vetted, its count of items, and the list itself.
+    seen: dict[int, tuple[Any, int, Any]] = {}
+
+    def vetted(item: Any, path: tuple[int, ...]) -> tuple[Any, int]:
         if not isinstance(item, list | tuple):
             if type(item) not in _SCALARS and type(item) is not np.ndarray:
                 name = request.name + "".join(f"[{index}]" for index in path)
                 item = read_item(item, request._replace(name=name))
             kinds.add(type(item))
-            return item
+            return item, 1
         if len(path) == MOST_AXES:
             raise ValueError(f"{request} is nested over {MOST_AXES} deep; give it fewer axes")
-        if (found := set(map(type, item))) <= _SCALARS:
-            kinds.update(found)
-            return item
-        return [vetted(part, (*path, index)) for index, part in enumerate(item)]
+        if id(item) not in seen:
+            if (found := set(map(type, item))) <= _SCALARS:
+                kinds.update(found)
+                return item, len(item) or 1
+            parts = [vetted(part, (*path, index)) for index, part in enumerate(item)]
+            seen[id(item)] = [part for part, _ in parts], sum(count for _, count in parts), item
+        return seen[id(item)][:2]
 
-    items = vetted(x, ())
+    items, count = vetted(x, ())
+    if count > _MOST_ITEMS:
+        raise ValueError(
+            f"{request} has over {_MOST_ITEMS:,} items, counting each time that it holds the same "
+            "list; pass an array, which may be broadcast"
+        )
     try:
         array = np.asarray(items)
     except ValueError as error:

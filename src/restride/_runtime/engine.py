@@ -7,7 +7,7 @@ import warnings
 import numpy as np
 
 from restride._core import _native
-from restride._core.casting import Casting, drops_imaginary_part
+from restride._core.cast import Casting, drops_imaginary_part
 from restride._core.dtypes import ENGINE_DTYPES, SCALAR_OF_TYPE_NUMBER, DType, as_dtype
 from restride._runtime.limits import cpu_limit, memory_limit
 

@@ -1,24 +1,10 @@
 """The end of a piece of queued work, and the ways to wait for it."""
 
 import time
-from collections.abc import Callable, Generator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Generator
+from typing import Any
 
-if TYPE_CHECKING:
-    from restride._runtime.queue import CommandQueue
-
-# Waits poll. A driver's own wait is deaf to Ctrl-C, and aborts a daemon thread at exit.
-_SPIN_SECONDS = 50e-6
-_LONGEST_NAP = 2e-3
-_LATENESS = 1 / 32  # of the time waited so far
-
-
-def wait_until(is_over: Callable[[], bool]) -> None:
-    start = time.perf_counter()
-    while not is_over():
-        waited = time.perf_counter() - start
-        if waited > _SPIN_SECONDS:
-            time.sleep(min(waited * _LATENESS, _LONGEST_NAP))
+from restride._runtime.locking import nap_after, wait_until
 
 
 class Failure:
@@ -47,19 +33,18 @@ class Event:
     __slots__ = ("_causes", "_failure", "_fence", "_kept", "_queue", "_staged")
 
     def __init__(self) -> None:
-        self._queue: CommandQueue | None = None  # None once it is known to be done
+        self._queue: Any = None  # its CommandQueue, until it is known to be done
         self._failure: Failure | None = None
-        # `CommandQueue.submit` sets the rest, and `CommandQueue.reap` clears them.
-        self._fence: Any
-        self._kept: object
-        self._causes: tuple[Event, ...] | None  # whose failure is its own; None: all before it
-        self._staged: int
+        self._fence: Any = None
+        self._kept: object = None
+        self._causes: tuple[Event, ...] | None = ()  # whose failure is its own; None: all before it
+        self._staged = 0
 
     @property
     def is_done(self) -> bool:
         """Whether the work is over, well or badly. It never blocks."""
         queue = self._queue
-        return queue is None or queue.reap(self)
+        return queue is None or bool(queue.reap(self))
 
     def wait(self) -> None:
         """Returns once the work is over, and raises RuntimeError if it failed."""
@@ -81,9 +66,7 @@ class Event:
         while not self.is_done:
             import asyncio  # late: it takes longer to import than all of Restride
 
-            waited = time.perf_counter() - start
-            nap = min(waited * _LATENESS, _LONGEST_NAP) if waited > _SPIN_SECONDS else 0
-            yield from asyncio.sleep(nap).__await__()
+            yield from asyncio.sleep(nap_after(time.perf_counter() - start)).__await__()
 
     def __repr__(self) -> str:
         state = "pending" if not self.is_done else "failed" if self._failure else "done"

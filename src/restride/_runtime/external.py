@@ -7,7 +7,8 @@ from restride._backends.sharing import ForeignStream
 from restride._core import _native
 from restride._core._native import TensorBase
 from restride._runtime.device import Context, Device, context_of, shared_backend
-from restride._runtime.event import Event, wait_until
+from restride._runtime.event import Event
+from restride._runtime.locking import wait_until
 from restride._runtime.queue import CommandQueue, refusal
 from restride._runtime.storage import ExternalStreams, Storage
 

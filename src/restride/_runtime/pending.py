@@ -1,7 +1,6 @@
 """The work that is queued on one piece of memory."""
 
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from collections.abc import Generator
 from typing import Any
 
 from restride._runtime.event import DONE, Event
@@ -18,7 +17,7 @@ class Pending:
 
     @property
     def is_done(self) -> bool:
-        return self.write.is_done and all(read.is_done for read in list(self.reads.values()))
+        return all(event.is_done for event in (self.write, *self.reads.copy().values()))
 
     @property
     def has_failed(self) -> bool:
@@ -31,23 +30,10 @@ class Pending:
         """
         self.write.wait()
         if writes and self.reads:
-            for read in list(self.reads.values()):
+            for read in self.reads.copy().values():
                 read._finish()
 
     def __await__(self) -> Generator[Any, None, None]:
         yield from self.write.__await__()
-        for read in list(self.reads.values()):
+        for read in self.reads.copy().values():
             yield from read._finish_async()
-
-    @contextmanager
-    def mending(self) -> Iterator[None]:
-        """Forgets a failed write while the caller replaces every byte, and for good if it does."""
-        failed = self.write
-        if failed._failure is not None:  # or else another thread has just written
-            self.write = DONE
-        try:
-            yield
-        except BaseException:
-            if self.write is DONE:
-                self.write = failed
-            raise

@@ -1,19 +1,21 @@
-"""Caches a device's memory, or the host memory that it pins, so that loops skip the driver."""
+"""Caches a device's memory, or the host memory that it pins, so that loops skip the driver.
 
-import threading
+The native cache, which the host's pool uses too, chooses the blocks. This adds the driver.
+"""
+
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from restride._backends.contract import Backend, DriverError, Fence, Memory
-from restride._runtime.pending import Pending
+from restride._core import _native
+from restride._runtime.locking import exclusive
 from restride._runtime.queue import finish_all, reap_all, refusal
 
 _SMALLEST = 512
 _SMALL = 64 << 10  # up to here sizes are powers of two
-_STEP_BITS = 5  # beyond, 32 sizes in each doubling: a block wastes at most 3.2%
-_LEAST_IDLE_LIMIT = 256 << 20
+_STEP_BITS = 5  # beyond, 32 sizes in each doubling: a new block wastes at most 3.2%
 # Even an idle device takes a moment to pass a fence. These are far less than the driver's
 # allocations and frees can take.
 _REUSE_PATIENCE, _TRIM_PATIENCE = 200e-6, 20e-3
@@ -30,82 +32,36 @@ def block_size(nbytes: int) -> int:
     return -(-nbytes // step) * step
 
 
-class Block:
+class Block(_native.Loan):
     """Memory on loan from a pool. It goes back when nothing refers to it, queued work included."""
 
-    __slots__ = ("home", "memory", "pending", "size")
+    __slots__ = ()
 
-    def __init__(self, memory: Memory, size: int, home: list[Memory]) -> None:
-        self.memory, self.size, self.home = memory, size, home
-        self.pending: Pending | None = None
-
-    def __del__(self) -> None:
-        # This runs on any thread at any time, so it takes no lock and calls no driver.
-        try:  # noqa: SIM105  (`suppress` would take longer than all the rest)
-            self.home.append(self.memory)
-        except AttributeError:  # Ctrl-C came before `__init__`
-            pass
+    @property
+    def memory(self) -> Memory:
+        memory: Memory = self.value[0]
+        return memory
 
 
 class Pool:
     def __init__(self, backend: Backend, place: str, capacity: int, *, is_pinned: bool) -> None:
         self._backend, self._place, self._is_pinned = backend, place, is_pinned
         self._capacity = capacity
-        # By size. Consumers have seen the `_released` blocks, and may still have kernels on them.
-        self._idle: defaultdict[int, list[Memory]] = defaultdict(list)
-        self._released: defaultdict[int, list[Memory]] = defaultdict(list)
-        self._fenced: list[tuple[Fence | None, int, Memory]] = []
-        self._reserved = self._peak = 0
+        self._cache = _native.BlockCache()
+        # Blocks on their way back. Consumers have seen the `_released` ones, and may still have
+        # kernels on them, so those wait behind a fence.
+        self._returned: list[Any] = []
+        self._released: list[Any] = []
+        self._fenced: list[tuple[Fence | None, list[Any]]] = []
         self.allocations = 0  # by the driver, so far
-        self._lock = threading.RLock()
 
     def take(self, nbytes: int, operation: str) -> Block:
-        size = block_size(nbytes)
-        idle = self._idle[size]
-        if not idle:
-            reap_all()  # in a loop, the last step's block is usually there
+        size, block = block_size(nbytes), Block(None, self._returned)
         try:
-            memory = idle.pop()
-        except IndexError:
-            try:
-                memory = self._find(size, nbytes, operation)
-            except DriverError as error:
-                raise refusal(operation, self._place, error) from error
-        return Block(memory, size, idle)
-
-    def mark_shared(self, block: Block) -> None:
-        """Other libraries may get to see `block`, so its reuse must wait for their queued work."""
-        if self._backend.has_consumers:
-            block.home = self._released[block.size]
-
-    def stats(self) -> tuple[int, int]:
-        """Bytes in use, and bytes in use or idle."""
-        self._collect()
-        with self._lock:
-            waiting = sum(size for _, size, _ in self._fenced)
-            return self._reserved - self._idle_bytes() - waiting, self._reserved
-
-    def trim(self) -> None:
-        self._collect()
-        self._linger(_TRIM_PATIENCE, lambda: bool(self._fenced))
-        self._free_idle()
-
-    def _find(self, size: int, nbytes: int, operation: str) -> Memory:
-        self._collect()
-        if any(size == fenced for _, fenced, _ in self._fenced):
-            self._linger(_REUSE_PATIENCE, lambda: not self._idle[size])
-        with suppress(MemoryError):
-            return self._reuse_or_allocate(size)
-        self._free_idle()
-        with suppress(MemoryError):
-            return self._reuse_or_allocate(size)
-        if size <= self._capacity:
-            finish_all(None if self._is_pinned else self._place)
-            self._collect(waits=True)
-            if not self._idle[size]:
-                self._free_idle()
-        try:
-            return self._reuse_or_allocate(size)
+            if not self._reuse(size, block):
+                self._find(size, block)
+        except DriverError as error:
+            raise refusal(operation, self._place, error) from error
         except MemoryError as error:
             what = "pinned memory for" if self._is_pinned else "memory on"
             raise MemoryError(
@@ -113,66 +69,98 @@ class Pool:
                 f"Restride has {self.stats()[0]:,} bytes in use ({error}); drop some tensors, or "
                 "copy in smaller parts"
             ) from None
+        self._shrink_to(self._capacity)
+        return block
 
-    def _reuse_or_allocate(self, size: int) -> Memory:
-        with suppress(IndexError):
-            return self._idle[size].pop()
-        with self._lock:
-            idle = self._idle_bytes()
-            self._peak = max(self._peak, self._reserved - idle + min(size, self._capacity))
-            # Sizes that never come again must not pile up: few drivers report a shortage in time.
-            if idle > max(2 * self._peak, _LEAST_IDLE_LIMIT):
-                self._free_idle()
-            if self._reserved + size > self._capacity:
-                raise MemoryError(f"there are {self._capacity:,} bytes in all")
-            memory = self._backend.allocate(size, self._is_pinned)
-            self._reserved += size
-            self.allocations += 1
-            return memory
+    def mark_shared(self, block: Block) -> None:
+        """Other libraries may get to see `block`, so its reuse must wait for their queued work."""
+        if self._backend.has_consumers:
+            block.home = self._released
 
-    def _idle_bytes(self) -> int:
-        return sum(size * len(idle) for size, idle in self._idle.copy().items())
+    def stats(self) -> tuple[int, int]:
+        """Bytes in use, and bytes in use or idle."""
+        self._collect()
+        allocated, reserved = self._cache.stats()
+        waiting = sum(used for _, blocks in self._fenced for _, _, used in blocks)
+        return allocated - waiting, reserved
 
-    def _collect(self, *, waits: bool = False) -> None:
+    def trim(self) -> None:
+        self._collect()
+        self._linger(_TRIM_PATIENCE, lambda: not self._fenced)
+        self._shrink_to(0)
+
+    def _reuse(self, size: int, block: Block) -> bool:
+        if self._returned:
+            self._cache.put_back(self._returned)
+        return block.value is not None or self._cache.take(size, self._capacity, block)
+
+    def _find(self, size: int, block: Block) -> None:
+        """Tries ever dearer ways."""
+        self._collect()  # in a loop, the last step's block is usually there
+        if any(held >= size for _, blocks in self._fenced for _, held, _ in blocks):
+            self._linger(_REUSE_PATIENCE, lambda: self._reuse(size, block))
+        with suppress(MemoryError):
+            return self._reuse_or_allocate(size, block)
+        self._shrink_to(0)
+        with suppress(MemoryError):
+            return self._reuse_or_allocate(size, block)
+        if size <= self._capacity:
+            finish_all(None if self._is_pinned else self._place)
+            self._collect()
+            for fence, _ in self._fenced:
+                if fence is not None:
+                    self._backend.wait(fence)
+            self._pass_fences()
+            if not self._reuse(size, block):
+                self._shrink_to(0)
+        return self._reuse_or_allocate(size, block)
+
+    def _reuse_or_allocate(self, size: int, block: Block) -> None:
+        if self._reuse(size, block):
+            return
+        if (outgrown := self._cache.take_outgrown(size)) is not None:
+            self._backend.free(outgrown)
+        # Few drivers report a shortage in time.
+        if self._cache.stats()[1] + size > self._capacity:
+            raise MemoryError(f"there are {self._capacity:,} bytes in all")
+        self._cache.add(self._backend.allocate(size, self._is_pinned), size, block)
+        self.allocations += 1
+
+    def _collect(self) -> None:
         """Makes idle what finished work held, and what consumers have finished with."""
         reap_all()
-        with self._lock:
-            released = [
-                (size, memories.pop())
-                for size, memories in self._released.copy().items()
-                for _ in range(len(memories))
-            ]
+        if self._released:
+            released = self._take_released()
             try:
-                fence = self._backend.record_consumers() if released else None
+                self._add_fenced(self._backend.record_consumers(), released)
             except DriverError:  # no fence now, so they stay out of use until the next try
-                for size, memory in released:
-                    self._released[size].append(memory)
-            else:
-                self._fenced += [(fence, *entry) for entry in released]
-            self._pass_fences(waits=waits)
+                self._released.extend(released)
+        self._pass_fences()
 
-    def _pass_fences(self, *, waits: bool = False) -> None:
-        with self._lock:
-            fenced, self._fenced = self._fenced, []
-            for fence, size, memory in fenced:
-                if waits and fence is not None:
-                    self._backend.wait(fence)
-                with suppress(DriverError):  # the consumers' work has failed, and so is over
-                    if fence is not None and not self._backend.poll(fence):
-                        self._fenced.append((fence, size, memory))
-                        continue
-                self._idle[size].append(memory)
+    @exclusive
+    def _take_released(self) -> list[Any]:
+        return [self._released.pop() for _ in range(len(self._released))]
 
-    def _linger(self, seconds: float, is_worth_it: Callable[[], bool]) -> None:
+    @exclusive
+    def _add_fenced(self, fence: Fence | None, blocks: list[Any]) -> None:
+        self._fenced = [*self._fenced, (fence, blocks)]
+
+    @exclusive
+    def _pass_fences(self) -> None:
+        for fence, blocks in self._fenced:
+            with suppress(DriverError):  # the consumers' work has failed, and so is over
+                if fence is not None and not self._backend.poll(fence):
+                    continue
+            self._cache.put_back(blocks)
+        self._fenced = [entry for entry in self._fenced if entry[1]]
+        self._cache.put_back(self._returned)
+
+    def _linger(self, seconds: float, is_over: Callable[[], bool]) -> None:
         deadline, looks = time.perf_counter() + seconds, 0
-        while is_worth_it() and (looks < _FEWEST_LOOKS or time.perf_counter() < deadline):
+        while not is_over() and (looks < _FEWEST_LOOKS or time.perf_counter() < deadline):
             self._pass_fences()
             looks += 1
 
-    def _free_idle(self) -> None:
-        with self._lock:
-            for size, idle in self._idle.copy().items():
-                with suppress(IndexError):  # `take` pops without the lock
-                    while True:
-                        self._backend.free(idle.pop())
-                        self._reserved -= size
+    def _shrink_to(self, idle_bytes: int) -> None:
+        while (memory := self._cache.take_surplus(idle_bytes)) is not None:
+            self._backend.free(memory)

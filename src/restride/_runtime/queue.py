@@ -3,37 +3,36 @@
 import atexit
 import ctypes
 import os
-import threading
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import suppress
 from itertools import starmap
 from typing import Any, Protocol
 
 from restride._backends.contract import DriverError, Fence, Queue, Queues
 from restride._backends.cpu import HOST
+from restride._runtime import locking
 from restride._runtime.event import DONE, Event, Failure
+from restride._runtime.locking import exclusive
 from restride._runtime.pending import Pending
 
 _MOST_READERS = 8  # queues that a storage remembers before it looks for finished ones
 
-# Makes "find what to wait for, queue, and note it down" one step. Nothing waits while holding it.
-# Re-entrant, since dropping an array can run a finaliser that copies.
-_lock = threading.RLock()
-# Lanes with work in flight or failures to report. This keeps them, and what they use, alive.
+# Queues with work in flight or failures to report. This keeps them, and what they use, alive.
 _busy: set["CommandQueue"] = set()
-_queues: "weakref.WeakSet[CommandQueue]" = weakref.WeakSet()
+_all: set["weakref.ref[CommandQueue]"] = set()  # a WeakSet's callback would swallow Ctrl-C
 
 
 class Tracked(Protocol):
-    """Memory whose accesses are ordered: a storage, or a block of scratch."""
+    """Memory whose accesses are ordered."""
 
     pending: Pending | None
 
 
 class CommandQueue:
-    """What is behind a `Stream`. Its events finish in order."""
+    """What is behind a `Stream`. Its events finish in order. Private methods need the lock."""
 
     def __init__(self, backend: Queues, place: str, foreign_queue: Queue = None) -> None:
         self.backend, self.place = backend, place
@@ -45,19 +44,17 @@ class CommandQueue:
         self.staged = 0  # bytes of staging that the work in flight holds
         self._flight: deque[Event] = deque()
         self._failures: list[Failure] = []
-        self._helper: CommandQueue | None = None
         self._is_inherited = False
-        with _lock:
-            _queues.add(self)
+        # Shared between queues, it would pass stalls on.
+        self._helper = None if backend is HOST else CommandQueue(HOST, place)
+        _all.add(weakref.ref(self, _all.discard))
 
     @property
     def helper(self) -> "CommandQueue":
-        """The host's queue for this one's packing and waiting. Shared, it would pass stalls on."""
-        with _lock:
-            if self._helper is None:
-                self._helper = CommandQueue(HOST, self.place)
-            return self._helper
+        """The host's queue for this one's packing and waiting."""
+        return self._helper or self
 
+    @exclusive
     def submit(
         self,
         command: Callable[..., Fence],
@@ -65,7 +62,6 @@ class CommandQueue:
         dst: Tracked | None,
         src: Tracked | None,
         kept: object = None,
-        staged: int = 0,
         after: Event = DONE,
     ) -> Event:
         """Queues `command(queue, *arguments)`, which writes `dst` and reads `src`.
@@ -74,175 +70,166 @@ class CommandQueue:
         live until it is done, which is also why no pool can hand their memory out early. It also
         runs after `after`, and fails with it.
         """
-        with _lock:
-            if self._flight:
-                self._reap(None)
-            elif self._is_inherited:
-                raise forked_error(self.place)
-            causes: tuple[Event, ...] = ()
-            source = target = None
-            try:
-                if after is not DONE:
-                    self._follow(after)
-                    causes = (after,)
-                if src is not None:
-                    if (source := src.pending) is None:
-                        source = src.pending = Pending()
-                    elif source.write is not DONE:
-                        causes += self._after_write(source)
-                if dst is not None:
-                    if (target := dst.pending) is None:
-                        target = dst.pending = Pending()
-                    elif target.write is not DONE:
-                        causes += self._after_write(target)
-                    if target.reads:
-                        self._after_reads(target)
-                event = Event()
-                # After a plain call, Ctrl-C could come before the result is stored.
-                (event._fence,) = starmap(command, ((self.native, *arguments),))
-            except DriverError as error:
-                raise refusal("copy", self.place, error) from error
-            except BaseException as error:
-                # Ctrl-C. The driver may have taken the command, so a marker answers for it. The
-                # traceback's frames hold its arguments, and its fence if it got that far.
-                if arguments:  # or else it was a marker itself
-                    self.submit(self.backend.record, (), dst, src, error.__traceback__, staged)
-                raise
-            event._queue, event._kept, event._causes = self, (dst, src, kept), causes
-            event._staged = staged
-            self.staged += staged
-            self._flight.append(event)
-            _busy.add(self)
-            if source is not None:
-                if len(source.reads) >= _MOST_READERS:
-                    source.reads = {k: e for k, e in source.reads.items() if not e.is_done}
-                source.reads[self] = event
-            if target is not None:
-                target.write = event
-                if target.reads:
-                    target.reads = {}
-            return event
+        causes: tuple[Event, ...] = () if after is DONE else (after,)
+        source = target = None
+        if src is not None:
+            source = src.pending = src.pending or Pending()
+            causes += (source.write,)
+        if dst is not None:
+            target = dst.pending = dst.pending or Pending()
+            causes += (target.write,)
+        event = self._add_event(causes, *(target.reads.values() if target else ()))
+        event._kept = dst, src, kept, arguments
+        if source is not None:
+            if len(source.reads) >= _MOST_READERS:
+                source.reads = {queue: e for queue, e in source.reads.items() if not _reap_to(e)}
+            source.reads[self] = event
+        if target is not None:
+            target.write, target.reads = event, {}
+        return self._issue(event, command, arguments)
 
-    def _after_write(self, pending: Pending) -> tuple[Event, ...]:
-        write = pending.write
-        if write._queue is None:
-            if write._failure is None:
-                pending.write = DONE
-                return ()
-        elif write._queue is not self:
-            self._follow(write)
-        return (write,)
+    @exclusive
+    def join(self, *events: Event) -> Event:
+        """An event here that ends, and fails, with `events`. Later work comes after it."""
+        return self._issue(self._add_event(events), self.backend.record, ())
 
-    def _after_reads(self, pending: Pending) -> None:
-        for read in list(pending.reads.values()):
-            self._follow(read)
+    @exclusive
+    def record(self) -> Event:
+        """An event after all the work so far. It fails if any has that nobody has heard of."""
+        return self._issue(self._add_event(None), self.backend.record, ())
+
+    def _add_event(self, causes: tuple[Event, ...] | None, *reads: Event) -> Event:
+        """Notes a command down, and makes it wait for its causes and for those reads."""
+        if self._flight:
+            self._reap(None)
+        elif self._is_inherited:
+            raise forked_error(self.place)
+        try:
+            for earlier in (*(causes or ()), *reads):
+                if earlier._queue is not None and earlier._queue is not self:
+                    self._follow(earlier)
+        except DriverError as error:
+            raise refusal("copy", self.place, error) from error
+        event = Event()
+        event._queue, event._causes = self, causes
+        _busy.add(self)
+        self._flight.append(event)
+        return event
+
+    def _issue(self, event: Event, command: Callable[..., Fence], arguments: Any) -> Event:
+        try:
+            # After a plain call, Ctrl-C could come before the result is stored.
+            (event._fence,) = starmap(command, ((self.native, *arguments),))
+        except DriverError as error:
+            raise refusal("copy", self.place, error) from error
+        except BaseException as error:
+            # The frames hold the fence if there was one, and dropping that could wait for it.
+            event._kept = event._kept, error.__traceback__
+            raise
+        return event
+
+    def _fence_of(self, event: Event) -> Fence:
+        """After a refusal or Ctrl-C the driver may have the command, so a marker stands for it."""
+        if event._fence is None:
+            event._fence = self.backend.record(self.native)
+        return event._fence
 
     def _follow(self, event: Event) -> None:
         queue = event._queue
-        if queue is None or queue is self or queue.reap(event):
+        if queue._reap(event):
             return
-        if not self.backend.follow(self.native, event._fence, queue.backend):
+        fence = queue._fence_of(event)
+        if not self.backend.follow(self.native, fence, queue.backend):
             # The two drivers cannot see each other's fences, so a host thread passes the word.
-            relay = self.helper.native
-            HOST.follow(relay, event._fence, queue.backend)
+            HOST.follow(self.helper.native, fence, queue.backend)
             release = self.backend.hold(self.native)
             try:
-                HOST.call(relay, release)
+                HOST.call(self.helper.native, release)
             except BaseException:  # Ctrl-C here must not stall the queue for ever
                 release()
                 raise
 
-    def join(self, *events: Event) -> Event:
-        """An event on this queue that ends, and fails, with `events`. Later work comes after it."""
-        with _lock:
-            if not self._is_inherited:
-                for event in events:
-                    self._follow(event)
-            joined = self.submit(self.backend.record, (), None, None)
-            joined._causes = events
-            return joined
+    @exclusive
+    def count_staging(self, event: Event, nbytes: int) -> None:
+        """Adds to `staged` until `event` is done."""
+        if event._queue is self:
+            event._staged += nbytes
+            self.staged += nbytes
 
-    def record(self) -> Event:
-        """An event after all the work so far. It fails if any has that nobody has heard of."""
-        with _lock:
-            event = self.submit(self.backend.record, (), None, None)
-            event._causes = None
-            return event
-
+    @exclusive
     def reap(self, until: Event | None = None) -> bool:
         """Retires finished events and lets their memory go. True if it got as far as `until`."""
-        with _lock:
-            return self._reap(until)
+        return self._reap(until)
 
     def _reap(self, until: Event | None) -> bool:
         flight = self._flight
         while flight and (until is None or until._queue is not None):
             event, failure = flight[0], None
             try:
-                if not self.backend.poll(event._fence):
+                if not self.backend.poll(event._fence or self._fence_of(event)):
                     return False
-            except Exception as error:
+            except DriverError as error:  # and not what a signal handler raises meanwhile
                 failure = Failure(self.place, error.with_traceback(None))
             if event._causes is None:
-                failure = next(self._unreported(), failure)
-            else:
-                for cause in event._causes:
-                    if cause._queue is not None and not _reap_through(cause) and failure is None:
-                        return False
-                    failure = cause._failure or failure
+                failure = next(iter(self._unreported()), failure)
+            for cause in event._causes or ():
+                if cause._queue is not None and not _reap_to(cause) and failure is None:
+                    return False
+                failure = cause._failure or failure
             if failure is not None and failure not in self._failures:
                 self._failures = [*self._unreported(), failure]
-            if event._queue is not None:  # or else a finaliser got here first
-                self.staged -= event._staged
-                event._failure, event._queue = failure, None
-                flight.popleft()
-                event._fence = event._causes = event._kept = None
-        if not flight and not (self._failures and any(self._unreported())):
+            locking.drop_later(event._kept)
+            self.staged -= event._staged
+            event._failure, event._queue = failure, None
+            del flight[0]
+            event._fence = event._causes = event._kept = None
+        if not flight and not (self._failures and self._unreported()):
             _busy.discard(self)
         return True
 
-    def _unreported(self) -> Iterator[Failure]:
-        return (failure for failure in self._failures if not failure.is_reported)
+    def _unreported(self) -> list[Failure]:
+        return [failure for failure in self._failures if not failure.is_reported]
 
     @property
     def oldest(self) -> Event:
-        with _lock:
-            return self._flight[0] if self._flight else DONE
+        return self._event_at(0)
 
     @property
     def newest(self) -> Event:
-        with _lock:
-            return self._flight[-1] if self._flight else DONE
+        return self._event_at(-1)
+
+    def _event_at(self, index: int) -> Event:
+        try:
+            return self._flight[index]
+        except IndexError:
+            return DONE
 
     @property
     def last_fence(self) -> Fence | None:
-        with _lock:
-            return self._flight[-1]._fence if self._flight else None
+        return self.newest._fence
 
+    @exclusive
     def take_failure(self) -> Failure | None:
         """The first failure that no wait has raised. The others count as reported with it."""
-        with _lock:
-            failures = list(self._unreported())
-            for failure in failures:
-                failure.is_reported = True
-            self.reap()
-            return failures[0] if failures else None
+        failures = self._unreported()
+        for failure in failures:
+            failure.is_reported = True
+        self._reap(None)
+        return failures[0] if failures else None
 
     def _disown(self) -> None:
         """In a forked child, which has neither the parent's threads nor its driver."""
-        cause = RuntimeError("it was still pending when this process was forked")
         for event in self._flight:
-            failure = event._failure = Failure(self.place, cause)
-            failure.is_reported, event._queue = True, None
-        if self.backend is not HOST:
-            self._is_inherited = True
+            _fail_at_fork(event, self.place)
         leak((self._flight, self.native))
         self._flight, self._failures, self.staged = deque(), [], 0
         if self.backend is HOST:
             self.native = HOST.new_queue()
+        else:
+            self._is_inherited = True
 
 
-def _reap_through(event: Event) -> bool:
+def _reap_to(event: Event) -> bool:
     """`is_done`, causes first. They may lead through more queues than Python can recurse."""
     wanted = [event]
     while wanted:
@@ -258,18 +245,17 @@ def _reap_through(event: Event) -> bool:
 
 
 def reap_all() -> None:
-    with _lock:
-        for queue in tuple(_busy):
-            queue._reap(None)
+    for queue in busy_queues():
+        queue.reap()
 
 
 def busy_queues() -> list[CommandQueue]:
-    return list(_busy)
+    return list(_busy.copy())
 
 
 def finish_all(place: str | None = None) -> list[CommandQueue]:
     """Waits for the work queued so far, on one device or on all, and returns its queues."""
-    ends = [(queue, queue.newest) for queue in _busy.copy() if place in (None, queue.place)]
+    ends = [(queue, queue.newest) for queue in busy_queues() if place in (None, queue.place)]
     for _, event in ends:
         event._finish()
     return [queue for queue, _ in ends]
@@ -279,6 +265,16 @@ def raise_failure(queues: list[CommandQueue], operation: str) -> None:
     failures = [failure for queue in queues if (failure := queue.take_failure())]
     if failures:
         raise failures[0].report(operation)
+
+
+@exclusive
+def keep_failed(pending: Pending, failed: Event) -> None:
+    """Puts back a failed write that was forgotten for a copy which did not get to replace it."""
+    write = pending.write
+    if write._queue is None:
+        pending.write = failed
+    else:
+        write._causes = (*(write._causes or ()), failed)
 
 
 def refusal(operation: str, place: str, error: DriverError) -> RuntimeError:
@@ -298,29 +294,40 @@ def leak(value: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
+def _live_queues() -> list[CommandQueue]:
+    return [queue for reference in _all.copy() if (queue := reference()) is not None]
+
+
 @atexit.register
 def _finish_at_exit() -> None:
-    with _lock:
-        leak((_busy, list(_queues)))  # Ctrl-C may cut the wait short
-        if any(queue.backend is not HOST for queue in _queues):
-            # For good: a daemon thread that is inside a driver when Python ends would abort it.
-            _lock.acquire()
+    leak((_busy, queues := _live_queues()))  # Ctrl-C may cut the wait short
+    if any(queue.backend is not HOST for queue in queues):
+        locking.shut_other_threads_out()
     try:
         raise_failure(finish_all(), "exit")
     except RuntimeError as error:
         warnings.warn(str(error), RuntimeWarning, stacklevel=1)
 
 
+def _fail_at_fork(event: Event, place: str) -> Event:
+    failure = Failure(place, RuntimeError("it was still pending when this process was forked"))
+    failure.is_reported, event._failure, event._queue = True, failure, None
+    return event
+
+
+def _before_fork() -> None:
+    """The child cannot ask the driver which work was over, so the parent does."""
+    with suppress(RuntimeError):  # in a signal handler
+        reap_all()
+
+
 def _after_fork() -> None:
-    global _lock
-    _lock = threading.RLock()
-    for queue in list(_queues):
+    for queue in _live_queues():
         queue._disown()
     _busy.clear()
+    for storage in locking.abandon_other_turns():
+        storage.pending = Pending()
+        storage.pending.write = _fail_at_fork(Event(), "cpu")
 
 
-os.register_at_fork(
-    before=lambda: _lock.acquire(),
-    after_in_parent=lambda: _lock.release(),
-    after_in_child=_after_fork,
-)
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork)

@@ -200,7 +200,6 @@ def new_storage(context: Context, nbytes: int, operation: str, is_pinned: bool) 
     """Memory on a device, or host memory that it pins."""
     block = (context.pinned if is_pinned else context.pool).take(nbytes, operation)
     if is_pinned:
-        context.pinned.mark_shared(block)
         storage = Storage(block.memory.address, block, PINNED)
     else:
         storage = Storage(block.memory.address, block, context.backend.dlpack_type, context.ordinal)

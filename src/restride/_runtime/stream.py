@@ -70,12 +70,6 @@ def as_default(stream: Stream) -> Iterator[None]:
         del default_streams[threading.current_thread()]
 
 
-def default_stream(devices: tuple[Device, ...]) -> Stream | None:
-    """What `as_default` has chosen for a copy that runs on `devices`."""
-    stream = default_streams.get(threading.current_thread())
-    return stream if stream is not None and stream._device in devices else None
-
-
 def queue_of(stream: object, devices: tuple[Device, ...], operation: str) -> CommandQueue:
     """The queue of a `stream=` argument, which must belong to one of `devices`."""
     if not isinstance(stream, Stream):

@@ -24,7 +24,7 @@ from restride._backends.cuda.driver import Status, check, cu
 from restride._backends.cuda.queues import CudaQueues, Fence, Queue
 from restride._backends.cuda.sharing import DLPACK_TYPES
 from restride._backends.sharing import Location
-from restride._core.casting import CastOptions
+from restride._core.cast import CastOptions
 from restride._core.layout import Shape
 
 _Attribute = cu.CUdevice_attribute

@@ -14,7 +14,7 @@ from restride._backends.kernels.program import (
     choose_scaling_program,
 )
 from restride._backends.kernels.walk import Axis, Region, Walk, simplify, split
-from restride._core.casting import CastOptions
+from restride._core.cast import CastOptions
 
 _CPU_GROUP_ELEMENTS = 16384  # enough to hide the cost of starting a group
 _CPU_WIDEST_GATHER = 512  # short rows let one block's stores overlap the next one's loads

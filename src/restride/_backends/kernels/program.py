@@ -15,7 +15,7 @@ from restride._backends.kernels.formats import (
     word_format,
 )
 from restride._backends.kernels.walk import most_digits
-from restride._core.casting import CastOptions
+from restride._core.cast import CastOptions
 from restride._core.dtypes import DType, is_engine_dtype, is_plain
 
 WIDEST_ACCESS = 16  # bytes

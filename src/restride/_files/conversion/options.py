@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from restride._core.casting import Rounding
+from restride._core.cast import Rounding
 from restride._core.dtypes import DType
 
 MAX_MEMORY = 2**29

@@ -48,7 +48,9 @@ def check_stores(dst: InMemory | Sliced, src: InMemory | Sliced, axes: tuple[int
                 f"{dst.name} is a {type(dst.array).__name__}, which stores nothing that is "
                 "assigned to it; pass a memory map, a Zarr array or an h5py dataset"
             )
-    elif dst.is_on_host and may_overlap_itself(as_ndarray(dst.array, dst.name, writes=False)):
+    elif dst.is_on_host and may_overlap_itself(
+        dst.array.shape, dst.array.strides, dst.dtype.itemsize
+    ):
         raise ValueError(
             f"{dst.name} has elements that overlap one another; "
             "copy into an array that is not broadcast or a sliding window"

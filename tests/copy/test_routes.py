@@ -9,9 +9,9 @@ from support.devices import filled, opencl_devices, values
 from support.oracle import assert_same_values, expected_cast
 
 import restride as rs
+from restride._copy import allocation
 from restride._core.dtypes import as_dtype
 from restride._runtime.device import Context, context_of, device_named
-from restride._transfer import bus
 
 ROUTES = ["up", "pinned up", "down", "pinned down", "within", "between"]
 LAYOUTS = {
@@ -183,8 +183,8 @@ def test_devices_that_can_read_each_other_skip_the_host(spy, monkeypatch):
 
 @pytest.mark.parametrize("non_blocking", [False, True])
 def test_staging_is_bounded(accelerators, monkeypatch, spy, non_blocking):
-    monkeypatch.setattr(bus, "CHUNK_BYTES", 1 << 16)
-    monkeypatch.setattr(bus, "QUEUE_BYTES", 1 << 19)
+    monkeypatch.setattr(allocation, "CHUNK_BYTES", 1 << 16)
+    monkeypatch.setattr(allocation, "QUEUE_BYTES", 1 << 19)
     here, there = accelerators
     data = np.random.default_rng(0).random((512, 1024))
     result = np.empty((512, 1025))[:, 1:]
@@ -200,11 +200,11 @@ def test_staging_is_bounded(accelerators, monkeypatch, spy, non_blocking):
     assert (result == data[::-1]).all()
     assert {call[3].nbytes for call in ups} == {1 << 16}
     for device, reserved in zip(accelerators, before, strict=True):
-        assert 0 < device.memory_stats().pinned_reserved - reserved <= 2 * bus.QUEUE_BYTES
+        assert 0 < device.memory_stats().pinned_reserved - reserved <= 2 * allocation.QUEUE_BYTES
 
 
 def test_chunks_are_packed_while_earlier_ones_wait(accelerator, gate, small_chunks):
-    data = np.arange(24 * bus.SLOTS, dtype="i4")
+    data = np.arange(24 * allocation.SLOTS, dtype="i4")
     stalled = gate(accelerator)
     tensor = rs.view(data).to(accelerator, non_blocking=True)
     assert stalled.is_closed

@@ -7,14 +7,14 @@ from support.engines import tuned
 from support.oracle import assert_same_values, expected_cast
 
 import restride as rs
+from restride._copy import batch, bundles, host
 from restride._core import _native
-from restride._transfer import bundles, direct
 
 
 @pytest.fixture(autouse=True)
 def small_arrays_go_as_large_ones(monkeypatch):
-    monkeypatch.setattr(direct, "LEAST_MAPPED_BYTES", 1)
-    monkeypatch.setattr(direct, "_ROUND_BYTES", 2048)
+    monkeypatch.setattr(batch, "LEAST_MAPPED_BYTES", 1)
+    monkeypatch.setattr(host, "_ROUND_BYTES", 2048)
     monkeypatch.setattr(bundles, "SMALL_BYTES", 0)
 
 
@@ -84,7 +84,7 @@ def test_a_leaf_may_overlap_its_own_source(device):
 
 @pytest.mark.parametrize("threads", [1, 3])
 def test_streamed_parts_of_any_size_and_alignment(threads, monkeypatch):
-    monkeypatch.setattr(direct, "_ROUND_BYTES", 1 << 30)
+    monkeypatch.setattr(host, "_ROUND_BYTES", 1 << 30)
     rng = np.random.default_rng(0)
     sizes = [0, 1, 3 << 20, *rng.integers(1, 200_000, 30)]
     src = [rng.integers(1, 256, size, "u1") for size in sizes]

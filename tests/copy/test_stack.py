@@ -7,7 +7,7 @@ from support.engines import tuned
 from support.oracle import assert_same_values, expected_cast
 
 import restride as rs
-from restride._transfer import bus
+from restride._copy import allocation
 
 
 def crops(images):
@@ -20,7 +20,7 @@ def crops(images):
 # Less than an array, and two of them.
 @pytest.mark.parametrize("chunk", [pytest.param(50, marks=pytest.mark.slow), 130])
 def test_any_axes_and_factors(pair, route, have, want, chunk, monkeypatch):
-    monkeypatch.setattr(bus, "CHUNK_BYTES", chunk)
+    monkeypatch.setattr(allocation, "CHUNK_BYTES", chunk)
     rng = np.random.default_rng(0)
     images = (rng.random((5, 9, 7, 3)) * 100).astype(have)
     items = crops(images if route == "up" else rs.view(images).to(pair[0]))
@@ -93,13 +93,16 @@ def test_only_the_narrow_dtype_crosses_once(accelerator, spy):
 
 
 def test_staging_is_bounded(accelerator, gate, monkeypatch):
-    monkeypatch.setattr(bus, "CHUNK_BYTES", 1 << 12)
-    monkeypatch.setattr(bus, "QUEUE_BYTES", 1 << 14)
+    monkeypatch.setattr(allocation, "CHUNK_BYTES", 1 << 12)
+    monkeypatch.setattr(allocation, "QUEUE_BYTES", 1 << 14)
     accelerator.trim()
     before, _ = accelerator.memory_stats().pinned_reserved, gate(accelerator)
     result = rs.stack([np.ones(1 << 10, "u1")] * 200, device=accelerator, non_blocking=True)
     assert distinct(result) == {1}
-    assert accelerator.memory_stats().pinned_reserved - before <= (1 << 18) + 2 * bus.QUEUE_BYTES
+    assert (
+        accelerator.memory_stats().pinned_reserved - before
+        <= (1 << 18) + 2 * allocation.QUEUE_BYTES
+    )
 
 
 def test_arrays_that_are_still_being_written(device, gate):

@@ -10,8 +10,7 @@ import pytest
 from support.devices import distinct, fail_next, filled, values
 
 import restride as rs
-from restride._transfer import bundles
-from restride._transfer import copy as copying
+from restride._copy import bundles, run
 
 Point = collections.namedtuple("Point", "x y")
 LARGE = bundles.SMALL_BYTES // 4
@@ -276,7 +275,7 @@ def test_the_event_fails_if_any_leaf_does(device):
 
 
 def test_a_download_into_reachable_memory_blocks_and_warns(accelerator, gate, monkeypatch):
-    monkeypatch.setattr(copying, "_has_warned_of_blocking", False)
+    monkeypatch.setattr(run, "_has_warned_of_blocking", False)
     there, dst = rs.to([np.ones(3), np.ones(4)], accelerator), [np.zeros(3), np.zeros(4)]
     stalled = gate(accelerator)
     with warnings.catch_warnings(action="error"):

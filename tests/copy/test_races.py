@@ -10,7 +10,7 @@ import pytest
 from support.devices import distinct, drain, filled, queue_of, values
 
 import restride as rs
-from restride._transfer import bus, copy, devices
+from restride._copy import allocation, run
 
 pytestmark = pytest.mark.usefixtures("chunking")
 
@@ -18,8 +18,8 @@ pytestmark = pytest.mark.usefixtures("chunking")
 @pytest.fixture(params=["whole", "chunked"])
 def chunking(request, monkeypatch):
     if request.param == "chunked":
-        monkeypatch.setattr(bus, "CHUNK_BYTES", 256)  # the tests' arrays fill the slots once
-        monkeypatch.setattr(devices, "_NOT_WORTH_A_THREAD", 0)
+        monkeypatch.setattr(allocation, "CHUNK_BYTES", 256)  # the tests' arrays fill the slots once
+        monkeypatch.setattr(run, "_NOT_WORTH_A_THREAD", 0)
 
 
 @pytest.mark.parametrize("where", ["pageable", "strided", "pinned"])
@@ -50,7 +50,7 @@ def test_an_upload_whose_source_then_changes(device, gate, owner):
 
 
 def test_an_upload_to_an_idle_stream_whose_source_then_changes(device):
-    array = np.ones(1 << 21 if bus.CHUNK_BYTES > 256 else 256, "i4")
+    array = np.ones(1 << 21 if allocation.CHUNK_BYTES > 256 else 256, "i4")
     tensor = rs.view(array).to(device, non_blocking=True)
     array[::-1] = -1
     assert (values(tensor) == 1).all()
@@ -183,7 +183,7 @@ def test_a_blocking_copy_is_over_when_it_returns(device, gate):
 
 
 def test_a_download_into_reachable_memory_blocks_and_warns_once(accelerator, gate, monkeypatch):
-    monkeypatch.setattr(copy, "_has_warned_of_blocking", False)
+    monkeypatch.setattr(run, "_has_warned_of_blocking", False)
     source = filled(accelerator, 1)
     arrays = [np.zeros(256, "i4"), rs.empty(256, "i4", pinned_for=accelerator).numpy()]
 

@@ -1,21 +1,16 @@
 """The rules for `scale` and `shift`."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from restride._core._native import TensorBase
 from restride._core.dtypes import DType, is_engine_dtype
 from restride._core.layout import Shape
+from restride._core.views import relaid
 
 _SINGLE, _DOUBLE = np.dtype("float32"), np.dtype("float64")
-
-
-class Scaling(NamedTuple):
-    """Private copies in the working dtype. Both have the result's rank, and broadcast to it."""
-
-    scale: NDArray[Any]
-    shift: NDArray[Any]
 
 
 # Adding +0 would turn -0 into +0.
@@ -32,15 +27,6 @@ def working_dtype(source: DType, target: DType, operation: str) -> DType:
             )
     is_wide = [d.itemsize >= (4 if d.kind in "iu" else 8) for d in (source, target)]
     return _DOUBLE if any(is_wide) else _SINGLE
-
-
-def as_factor(value: Any, name: str, shape: Shape, operation: str) -> NDArray[Any]:
-    """`value` as a real array of the result's rank, with broadcast axes at length 1."""
-    factor = as_array(value, name, operation)
-    compact = factor_layout(factor, name, shape, operation)[0]
-    factor = factor.reshape((1,) * (len(shape) - factor.ndim) + factor.shape)
-    index: Any = (*map(slice, compact), ...)
-    return np.asarray(factor[index])
 
 
 def as_array(value: Any, name: str, operation: str) -> NDArray[Any]:
@@ -64,8 +50,8 @@ def _check_real(dtype: DType, found: object, name: str, operation: str) -> None:
         )
 
 
-def factor_layout(factor: Any, name: str, shape: Shape, operation: str) -> tuple[Shape, Shape]:
-    """An array's shape and strides at the result's rank: 1 and 0 where it does not vary."""
+def fitted_factor(factor: TensorBase, name: str, shape: Shape, operation: str) -> TensorBase:
+    """A view at the result's rank, with length 1 and stride 0 where it does not vary."""
     _check_real(factor.dtype, factor.dtype, name, operation)
     missing = len(shape) - factor.ndim
     padded, strides = (1,) * missing + factor.shape, (0,) * missing + factor.strides
@@ -75,7 +61,8 @@ def factor_layout(factor: Any, name: str, shape: Shape, operation: str) -> tuple
             f"result's {shape}; {_cure(factor.shape, shape)}"
         )
     compact = tuple(n if stride else min(n, 1) for n, stride in zip(padded, strides, strict=True))
-    return compact, tuple(step if n > 1 else 0 for n, step in zip(compact, strides, strict=True))
+    steps = tuple(step if n > 1 else 0 for n, step in zip(compact, strides, strict=True))
+    return relaid(factor, compact, steps)
 
 
 def _cure(given: Shape, shape: Shape) -> str:

@@ -4,11 +4,9 @@ import functools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-from restride._core import _native
 from restride._core._native import TensorBase
-from restride._core.layout import Shape, memory_order
-from restride._core.views import is_dense
-from restride._interop.request import ArrayOrTensor
+from restride._core.layout import Shape, order_of
+from restride._core.views import is_dense, relaid
 
 # A space, a start and an end. The space is 0 for addresses; memory without any has its own.
 Span: TypeAlias = tuple[int, int, int]
@@ -22,7 +20,7 @@ class Tie(NamedTuple):
     steps: Shape
 
 
-def span_of(tensor: ArrayOrTensor) -> Span:
+def span_of(tensor: TensorBase) -> Span:
     space, start = _first_element(tensor)
     back, forth = _reach(tensor.shape, tensor.strides)
     return space, start + back, start + forth + tensor.dtype.itemsize
@@ -35,14 +33,12 @@ def _reach(shape: Shape, strides: Shape) -> tuple[int, int]:
     return sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
 
 
-def _first_element(tensor: ArrayOrTensor) -> tuple[int, int]:
-    if not isinstance(tensor, TensorBase):
-        return 0, tensor.ctypes.data
+def _first_element(tensor: TensorBase) -> tuple[int, int]:
     storage = tensor._storage
     return 0 if storage.address else id(storage), storage.address + tensor._offset
 
 
-def identity_of(tensor: ArrayOrTensor) -> Hashable:
+def identity_of(tensor: TensorBase) -> Hashable:
     """Equal for two tensors that are the same elements in the same order."""
     if not tensor.nbytes:
         return id(tensor)
@@ -66,8 +62,8 @@ def overlapping(spans: Sequence[Span]) -> Iterator[list[int]]:
         yield group
 
 
-def find_ties(tensors: Sequence[TensorBase]) -> dict[int, Tie]:
-    """The tensors that lie within a dense one of their dtype, by index."""
+def find_ties(tensors: Sequence[TensorBase], groups: Sequence[Hashable]) -> dict[int, Tie]:
+    """The tensors that lie within a dense one of their dtype and their group, by index."""
     indices = [index for index, tensor in enumerate(tensors) if tensor.nbytes]
     spans = [span_of(tensors[index]) for index in indices]
     ties = {}
@@ -80,7 +76,7 @@ def find_ties(tensors: Sequence[TensorBase]) -> dict[int, Tie]:
         bases: dict[Hashable, tuple[int, int, int]] = {}  # by dtype, the one that reaches furthest
         for start, minus_end, is_loose, index in ranked:
             tensor, size = tensors[index], tensors[index].dtype.itemsize
-            kind = tensor.dtype, start % size
+            kind = tensor.dtype, start % size, groups[index]
             base, base_start, base_end = bases.get(kind, (0, 0, start))
             if -minus_end > base_end:
                 if not is_loose:
@@ -94,13 +90,12 @@ def find_ties(tensors: Sequence[TensorBase]) -> dict[int, Tie]:
     return ties
 
 
-def tied_view(base: TensorBase, shape: Shape, tie: Tie) -> "_native.Tensor":
+def tied_view(base: TensorBase, shape: Shape, tie: Tie) -> TensorBase:
     """`base` is a copy of the tie's base, in the same memory order."""
     size = base.dtype.itemsize
-    strides, offset = tuple(step * size for step in tie.steps), base._offset + tie.offset * size
-    return _native.make_tensor(base._storage, base.dtype, shape, strides, offset, False)
+    return relaid(base, shape, tuple(step * size for step in tie.steps), tie.offset * size)
 
 
 def _is_packed(tensor: TensorBase) -> bool:
     shape, strides = tensor.shape, tensor.strides
-    return is_dense(shape, strides, tensor.dtype.itemsize, memory_order("K", shape, strides, ""))
+    return is_dense(shape, strides, tensor.dtype.itemsize, order_of(shape, strides))

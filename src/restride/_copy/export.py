@@ -4,22 +4,20 @@ from typing import Any
 
 import numpy as np
 
-from restride._core import _native
+from restride._copy.description import Call
+from restride._copy.single import new_copy
 from restride._core._native import TensorBase
-from restride._core.casting import CastOptions
-from restride._core.dtypes import DType
+from restride._core.cast import Cast
 from restride._core.errors import CopyNeededError
+from restride._core.views import is_dense
+from restride._interop.frameworks.adapter import Framework
 from restride._interop.frameworks.registry import NUMPY, framework_named, framework_of
-from restride._interop.ndarray import as_tensor, check_on_host
+from restride._interop.ndarray import check_on_host
 from restride._interop.protocols import dlpack
 from restride._interop.readers import is_on_gpu
-from restride._interop.request import ArrayOrTensor
 from restride._runtime.device import CPU
 from restride._runtime.external import consumer_queue
 from restride._runtime.storage import UNKNOWN
-from restride._transfer.copy import new_copy
-from restride._transfer.host import dense_copy
-from restride._transfer.job import Job
 
 
 def export(
@@ -33,12 +31,21 @@ def export(
     framework.check_dtype(dtype, operation)
     if not _must_copy(copy, framework.find_obstacle(tensor), framework.is_risky(tensor), operation):
         return framework.wrap(tensor, operation, beside)
-    storage = tensor._storage
-    stream = None if storage.is_host else framework.current_stream(storage.ordinal)
-    made = _dense_copy(tensor, dtype, "C" if framework.needs_c_order else "K", stream, operation)
-    if isinstance(made, TensorBase):
-        return framework.wrap(made, operation, beside)
-    return framework.wrap_new(made, operation, beside)
+    order = "C" if framework.needs_c_order else "K"
+    if tensor._storage.is_host:
+        made = new_copy(tensor, None, Cast(dtype), order, Call(operation))
+        return framework.wrap_new(made._storage.owner, operation, beside)
+    queued = Call(operation, framework.current_stream(tensor._storage.ordinal), non_blocking=True)
+    return framework.wrap(new_copy(tensor, None, Cast(dtype), order, queued), operation, beside)
+
+
+def hand_over(result: TensorBase, framework: Framework, operation: str) -> Any:
+    """A new tensor as the framework's array. Nobody else has it, so sharing it is no risk."""
+    in_order = not framework.needs_c_order or is_dense(
+        result.shape, result.strides, result.dtype.itemsize, tuple(range(result.ndim))
+    )
+    can_share = in_order and framework.find_obstacle(result) is None
+    return export(result, framework.kind, False if can_share else None, operation)
 
 
 def export_like(tensor: TensorBase, x: object, copy: bool | None, operation: str) -> Any:
@@ -73,9 +80,9 @@ def to_dlpack(
     if is_copy := _must_copy(copy, obstacle, is_risky, operation):
         if consumer is not None:
             consumer_queue(storage, consumer, operation)  # refuses a bad stream first
-        dtype = dlpack.in_native_order(tensor.dtype)
-        made = _dense_copy(tensor, dtype, "K", consumer, operation, to_host=is_for_host)
-        tensor = as_tensor(made, operation)
+        cast = Cast(dlpack.in_native_order(tensor.dtype))
+        call = Call(operation, consumer, non_blocking=not is_for_host)
+        tensor = new_copy(tensor, CPU if is_for_host else None, cast, "K", call)
         if consumer is None:
             tensor._storage.settle(True)  # the consumer cannot know that there is a copy to await
     if is_for_host:
@@ -100,19 +107,3 @@ def _must_copy(copy: bool | None, obstacle: str | None, is_risky: bool, operatio
             f"{operation}: the tensor {obstacle}, so it cannot be shared; leave copy=False out"
         )
     return bool(copy)
-
-
-def _dense_copy(
-    tensor: TensorBase,
-    dtype: DType,
-    order: str,
-    stream: object,
-    operation: str,
-    *,
-    to_host: bool = False,
-) -> ArrayOrTensor:
-    """A NumPy array for host memory. A copy that stays on its device is only queued."""
-    if tensor._storage.is_host:
-        return dense_copy(_native.to_ndarray(tensor, False), dtype, order, CastOptions(), operation)
-    job = Job(operation, non_blocking=not to_host)
-    return new_copy(tensor, CPU if to_host else None, dtype, order, job, stream)

@@ -5,8 +5,8 @@ from support.cuda import cuda_devices
 from support.devices import gates, opencl_devices
 
 import restride as rs
+from restride._copy import allocation, run
 from restride._runtime.device import context_of
-from restride._transfer import bus, devices
 
 # "discrete" is the same driver, sent down the routes that a GPU takes.
 _ACCELERATORS = [
@@ -69,8 +69,8 @@ def gate():
 @pytest.fixture
 def small_chunks(monkeypatch):
     """Small arrays take the ways of large ones."""
-    monkeypatch.setattr(bus, "CHUNK_BYTES", 96)
-    monkeypatch.setattr(devices, "_NOT_WORTH_A_THREAD", 64)
+    monkeypatch.setattr(allocation, "CHUNK_BYTES", 96)
+    monkeypatch.setattr(run, "_NOT_WORTH_A_THREAD", 64)
 
 
 @pytest.fixture

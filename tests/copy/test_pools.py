@@ -53,6 +53,7 @@ def test_memory_in_flight_counts_and_survives_a_trim(device, gate):
 def test_a_steady_loop_makes_no_driver_allocation(accelerators, gate, spy):
     here, there = accelerators
     batch = np.ones((64, 48, 3), "u1")
+    there.trim()  # or earlier tests' blocks might expire meanwhile
 
     def step():
         planes = rs.view(batch).to(here, "f4", axes=(2, 0, 1), non_blocking=True)
@@ -98,9 +99,7 @@ def test_the_drivers_refusal_is_a_memory_error(device, monkeypatch):
         rs.empty(1 << 50, "u1", device=device)
 
 
-def test_sizes_that_never_come_again_do_not_pile_up(device, monkeypatch):
-    monkeypatch.setattr(pool, "_LEAST_IDLE_LIMIT", 0)
-    monkeypatch.setattr(context_of(device).pool, "_peak", 0)
+def test_sizes_that_never_come_again_do_not_pile_up(device):
     before = device.memory_stats().reserved
     for size in range(MIB, 2 * MIB, MIB // 32):
         rs.empty(size, "u1", device=device)

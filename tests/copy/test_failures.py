@@ -9,8 +9,8 @@ from support.devices import distinct, fail_next, filled, queue_of
 import restride as rs
 from restride._backends import kernels
 from restride._backends.contract import DriverError
+from restride._copy import steps
 from restride._runtime.device import context_of
-from restride._transfer import devices
 
 FAILED = "a copy that was queued on .* failed .*; copy the data again"
 
@@ -97,7 +97,7 @@ def test_a_kernel_that_does_not_build(accelerator, monkeypatch):
         patch.setattr(kernels, "source", lambda program, **arithmetic: "not OpenCL")
         patch.setattr(backend, "_programs", {})
         patch.setattr(backend, "_kernels", {})
-        devices._prepare.cache_clear()
+        steps._prepare.cache_clear()
         with pytest.raises(RuntimeError, match=r"(?s)cannot copy float32 to uint8.*on the host"):
             tensor[3:].to(dtype="u1")
     assert distinct(tensor[3:].to(dtype="u1")) == {1}

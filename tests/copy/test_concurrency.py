@@ -14,7 +14,7 @@ from support.devices import distinct, filled, opencl_devices, queue_of
 from support.system import run_python
 
 import restride as rs
-from restride._runtime import event
+from restride._runtime import locking
 
 TESTS = str(Path(__file__).parents[1])
 
@@ -94,7 +94,7 @@ def test_ctrl_c_ends_a_wait_and_nothing_else(device, gate, monkeypatch, wait):
     }[wait]
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     with monkeypatch.context() as patch:
-        patch.setattr(event.time, "sleep", lambda _: signal.raise_signal(signal.SIGINT))
+        patch.setattr(locking.time, "sleep", lambda _: signal.raise_signal(signal.SIGINT))
         with pytest.raises(KeyboardInterrupt):
             call()
     signal.signal(signal.SIGINT, previous)

@@ -1,0 +1,142 @@
+"""All of the runtime's locking: one short lock for its records, and turns for whole calls.
+
+Neither relies on the GIL. Both follow these rules:
+
+- A thread that holds the lock never waits for queued work, a turn or another thread.
+- Finalisers take no lock and run no Python: they are `_native.Loan`s. Arrays that finished work
+  lets go of are dropped after the lock, since their own finalisers may do anything.
+- Ctrl-C may come at any call or loop. So work is noted down before it is handed to a driver, and
+  changes that belong together have no call between them.
+- A signal handler may enter Restride in the middle of another call. It is refused where it would
+  have to wait for that call, which cannot go on until the handler returns.
+"""
+
+import functools
+import os
+import threading
+import time
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
+# Waits poll. A driver's own wait is deaf to Ctrl-C, and aborts a daemon thread at exit.
+_SPIN_SECONDS = 50e-6
+_LONGEST_NAP = 2e-3
+_LATENESS = 1 / 32  # of the time waited so far
+
+
+def nap_after(waited: float) -> float:
+    return min(waited * _LATENESS, _LONGEST_NAP) if waited > _SPIN_SECONDS else 0
+
+
+def wait_until(is_over: Callable[[], bool]) -> None:
+    start = time.perf_counter()
+    while not is_over():
+        if nap := nap_after(time.perf_counter() - start):
+            time.sleep(nap)
+
+
+# The lock
+
+_lock = threading.RLock()  # re-entrant, so that a handler gets as far as its refusal
+_holder: int | None = None  # the thread that is inside an exclusive function
+_dropped: list[object] = []
+drop_later = _dropped.append
+
+
+def exclusive(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """One thread at a time runs such functions. They do not call one another."""
+
+    @functools.wraps(function)
+    def locked(*arguments: _Parameters.args, **options: _Parameters.kwargs) -> _Result:
+        global _holder
+        with _lock:
+            if _holder is not None:
+                raise _interruption_error("copy")
+            _holder = threading.get_ident()
+            try:
+                result = function(*arguments, **options)
+            finally:
+                _holder = None
+        if _dropped:
+            _dropped.clear()
+        return result
+
+    return locked
+
+
+def shut_other_threads_out() -> None:
+    """For good, at exit: a daemon thread that is inside a driver when Python ends aborts it."""
+    _lock.acquire()
+
+
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release)
+os.register_at_fork(after_in_child=_lock.release)
+
+# Turns
+
+
+class _Turn(NamedTuple):
+    thread: int
+    reads: Collection[Any]
+    writes: Collection[Any]
+
+
+_turns: dict[object, _Turn] = {}  # oldest first. Each change to it is one atomic step.
+
+
+def in_turn(
+    reads: Collection[Any],
+    writes: Collection[Any],
+    operation: str,
+    work: Callable[..., _Result],
+    *arguments: Any,
+) -> _Result:
+    """Calls `work` once no earlier call writes these storages, or reads the ones in `writes`.
+
+    So the steps of two calls never interleave. A call waits only for older ones, which rules out
+    a deadlock. Its turn ends when its steps are queued; from then on `Pending` orders them.
+    """
+    key, turn = object(), _Turn(threading.get_ident(), reads, writes)
+    try:
+        _turns[key] = turn
+        if len(_turns) > 1:
+            _wait_for_older(key, turn, operation)
+        return work(*arguments)
+    finally:
+        _turns.pop(key, None)
+
+
+def _wait_for_older(own_key: object, own: _Turn, operation: str) -> None:
+    reads, writes, older, is_nested = set(own.reads), set(own.writes), [], False
+    for key, turn in _turns.copy().items():
+        if key is own_key:
+            break
+        is_nested |= turn.thread == own.thread
+        if writes.isdisjoint(turn.reads) and (reads | writes).isdisjoint(turn.writes):
+            continue
+        if is_nested:  # this is the interrupted call, or may be waiting for it
+            raise _interruption_error(operation)
+        older.append(key)
+    wait_until(lambda: _turns.keys().isdisjoint(older))
+
+
+def is_inside_a_call() -> bool:
+    """Whether other threads may be waiting for this one."""
+    thread = threading.get_ident()
+    return _holder == thread or thread in [turn.thread for turn in _turns.copy().values()]
+
+
+def abandon_other_turns() -> list[Any]:
+    """In a forked child. Returns the storages that the parent's other threads were writing."""
+    keys = [key for key, turn in _turns.items() if turn.thread != threading.get_ident()]
+    return [storage for key in keys for storage in _turns.pop(key).writes]
+
+
+def _interruption_error(operation: str) -> RuntimeError:
+    return RuntimeError(
+        f"{operation}: a signal handler or a finaliser made this call in the middle of another "
+        "Restride call, and would wait for it for ever; set a flag there, and copy afterwards"
+    )

@@ -1,1 +1,0 @@
-"""Routes from one array to another."""

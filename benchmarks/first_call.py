@@ -2,8 +2,8 @@
 
     python benchmarks/first_call.py [--rounds 5] [--threads N] [--settle SECONDS]
 
-It transposes matrices of GPT-2's shapes (474 MiB of float32) and casts them to bfloat16. Each run is
-a new process. The plain copy writes as many bytes into new NumPy arrays, on as many threads.
+It transposes matrices of GPT-2's shapes (474 MiB of float32) and casts them to bfloat16, in a new
+process each time. The plain copy writes as many bytes into new NumPy arrays, on as many threads.
 """
 
 import argparse
@@ -84,11 +84,11 @@ def main() -> None:
         for _ in range(args.rounds)
     ]
     firsts, seconds = np.array(rounds, float).T * 1e3
-    print(f"threads: {args.threads}; {args.rounds} processes each")
-    print(f"{'':21}{'first, best':>12}{'median':>12}{'second, best':>14}")
+    print(f"| {f'Threads: {args.threads}':20}| First run, best | First run, median | Second run |")
+    print(f"|{'':-<21}|{':':->17}|{':':->19}|{':':->12}|")
     for name, first, second in zip(CONTENDERS, firsts, seconds, strict=True):
         median = statistics.median(first)
-        print(f"{name:21}{min(first):9.0f} ms{median:9.0f} ms{min(second):11.0f} ms")
+        print(f"| {name:20}|{min(first):13.0f} ms |{median:15.0f} ms |{min(second):8.0f} ms |")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,14 @@
+import contextlib
 import dataclasses
+import io
 import json
+import math
+import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -66,7 +72,32 @@ def test_quick_runs_some_of_the_builtin_cases(command, monkeypatch):
     monkeypatch.setattr(bench.gpu, "QUICK_SIDE", 64)
     report = json.loads(command("bench --quick --json").out)
     assert tuple(case["name"] for case in report["cases"]) == bench.QUICK_CASES
+    assert {case["size"] for case in report["sizes"]} == {1 << 10, 16 << 10, 256 << 10, 4 << 20}
     assert ("transfers" in report) == (len(restride.devices()) > 1)
+
+
+def test_sized_cases_are_near_their_sizes():
+    for size, case in bench.sized_cases(bench.SIZES):
+        assert math.prod(case.shape) * case.dtype.itemsize == pytest.approx(size, rel=0.1), case
+
+
+def test_a_whole_run_times_sizes_too_and_the_chart_draws_them(command, monkeypatch):
+    monkeypatch.setattr(bench, "builtin_cases", lambda: bench.read_cases("cases.csv")[:1])
+    monkeypatch.setattr(bench, "SIZES", (1 << 10, 4 << 10))
+    monkeypatch.setattr(restride, "devices", lambda: [restride.Device("cpu")])
+    report = json.loads(command("bench --threads 1 --json").out)
+    assert [case["name"] for case in report["cases"]] == ["matrix"]
+    assert [case["size"] for case in report["sizes"]] == [1024, 4096] * 6
+
+    first = report["sizes"][0]
+    first["ratios"] = {"restride": 1.0, "numpy": 8.0, "torch": 4.0}
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        bench.print_table(report)
+    assert re.search(rf"{first['name']} +0\.25 ", out.getvalue())
+
+    chart = runpy.run_path(Path(__file__).parents[2] / "benchmarks" / "chart.py")["draw"](report)
+    lines = ElementTree.fromstring(chart).findall("{*}polyline")
+    assert [len(line.get("points").split()) for line in lines] == [2] * 3 * 6
 
 
 def test_a_wrong_result_stops_the_run(command, monkeypatch):

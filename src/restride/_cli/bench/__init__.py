@@ -14,7 +14,8 @@ from restride._cli.bench import gpu
 from restride._cli.bench.cases import COLUMNS, Case, builtin_cases, read_cases
 from restride._cli.bench.measure import measure
 from restride._cli.bench.peers import installed_peers
-from restride._cli.bench.report import FORMAT_VERSION, build_report, print_table
+from restride._cli.bench.report import FORMAT_VERSION, build_report, describe_case, print_table
+from restride._cli.bench.sizes import QUICK_SIZES, SIZES, sized_cases
 from restride._cli.bench.transfers import measure_transfers, print_transfers
 from restride._cli.terminal import CommandError, progress_bar
 from restride._runtime.machine import describe_machine
@@ -43,8 +44,8 @@ A file of cases has a header and a row for each; only `shape` is required:
 def register(parser: argparse.ArgumentParser) -> None:
     parser.description = (
         "Time everyday layout changes and casts beside memcpy and whichever of NumPy,\n"
-        "PyTorch, JAX and OpenCV are installed, and then transfers if there is a\n"
-        "CUDA or OpenCL device. Every result is checked."
+        "PyTorch, JAX and OpenCV are installed: large arrays, then sizes from 1 KiB up,\n"
+        "and then transfers if there is a CUDA or OpenCL device. Every result is checked."
     )
     parser.epilog = _EPILOG
     add = parser.add_argument
@@ -60,21 +61,28 @@ def run(args: argparse.Namespace) -> None:
     if args.device is not None:
         return _run_transfers(args)
     cases = _select(args)
+    is_whole = args.only is None and args.cases is None
+    sized = list(sized_cases(QUICK_SIZES if args.quick else SIZES)) if is_whole else []
+    everything = [*cases, *(case for _, case in sized)]
     threads = args.threads or restride.get_num_threads()
     rounds = _QUICK_ROUNDS if args.quick else _ROUNDS
     machine = describe_machine()
     measurements = []
     with _limited_to(threads), progress_bar(counts_bytes=False) as advance:
-        advance("loading the peers", 0, len(cases))
+        advance("loading the peers", 0, len(everything))
         peers = installed_peers(threads)
-        for done, case in enumerate(cases):
-            advance(case.name, done, len(cases))
+        for done, case in enumerate(everything):
+            advance(case.name, done, len(everything))
             try:
                 measurements.append(measure(case, peers, threads, rounds))
             except (TypeError, ValueError) as error:
                 raise CommandError(f"cannot run `{case.name}`: {error}") from error
-    report = build_report(measurements, peers, machine, threads, rounds)
-    if args.only is None and args.cases is None:
+    report = build_report(measurements[: len(cases)], peers, machine, threads, rounds)
+    if is_whole:
+        report["sizes"] = [
+            {"size": size} | describe_case(measurement)
+            for (size, _), measurement in zip(sized, measurements[len(cases) :], strict=True)
+        ]
         for device in sorted(restride.devices()[1:], key=lambda found: not _is_gpu(found))[:1]:
             report["transfers"] = _transfers(device, args)
     if args.json:

@@ -4,13 +4,17 @@ import dataclasses
 import sys
 from collections.abc import Sequence
 from statistics import geometric_mean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import restride
 from restride._cli.bench.measure import Measurement
 from restride._cli.bench.peers import Peer
+from restride._cli.bench.sizes import size_text
 from restride._cli.terminal import printable
 from restride._runtime.machine import Machine
+
+if TYPE_CHECKING:
+    from rich.table import Table
 
 # Goes up when a key is removed or changes its meaning, not when one is added.
 FORMAT_VERSION = 1
@@ -34,20 +38,7 @@ def build_report(
         "versions": versions,
         "threads": threads,
         "rounds": rounds,
-        "cases": [
-            {
-                "name": m.case.name,
-                "shape": m.case.shape,
-                "dtype": str(m.case.dtype),
-                "index": m.case.index_text,
-                "axes": m.case.axes,
-                "to": str(m.case.to),
-                "memcpy_bytes": m.memcpy_bytes,
-                "seconds": m.seconds,
-                "ratios": m.ratios,
-            }
-            for m in measurements
-        ],
+        "cases": list(map(describe_case, measurements)),
         "summary": {
             name: {"cases": len(own), "geometric_mean": geometric_mean(own), "worst": max(own)}
             for name, own in ratios.items()
@@ -56,19 +47,39 @@ def build_report(
     }
 
 
+def describe_case(measurement: Measurement) -> dict[str, Any]:
+    case = measurement.case
+    return {
+        "name": case.name,
+        "shape": case.shape,
+        "dtype": str(case.dtype),
+        "index": case.index_text,
+        "axes": case.axes,
+        "to": str(case.to),
+        "memcpy_bytes": measurement.memcpy_bytes,
+        "seconds": measurement.seconds,
+        "ratios": measurement.ratios,
+    }
+
+
 def print_table(report: dict[str, Any]) -> None:
-    # Imported late, so that the other commands start without it.
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
+    machine, threads, summary = report["machine"], report["threads"], report["summary"]
+    print(f"{machine['processor']}, {machine['isa']}, {threads} thread{'s' * (threads > 1)}")
+    print("Time over memcpy's for the same memory traffic; lower is better.\n")
+    names = [name for name in report["versions"] if name in summary]
+    _print_cases(report, names)
+    if len(names) > 2:
+        print(f"The best peer of each case averages {summary['best_peer']['geometric_mean']:.2f}.")
+    if "sizes" in report:
+        print("\nRestride's time over the best peer's, by the size of the source.\n")
+        _print_sizes(report["sizes"])
+    print("Every result matches NumPy's, bit for bit.")
+
+
+def _print_cases(report: dict[str, Any], names: list[str]) -> None:
     from rich.text import Text
 
-    summary = report["summary"]
-    names = [name for name in report["versions"] if name in summary]
-    table = Table(box=box.HORIZONTALS, show_edge=False, pad_edge=False, collapse_padding=True)
-    table.add_column("case", overflow="fold")
-    for heading in ("memcpy ms", *names):
-        table.add_column(heading, justify="right", no_wrap=True, min_width=5)
+    table = _new_table(["memcpy ms", *names])
     for case in report["cases"]:
         ratios = case["ratios"]
         cells = (
@@ -81,18 +92,51 @@ def print_table(report: dict[str, Any]) -> None:
         table.add_row(Text(_shown(case["name"])), f"{case['seconds']['memcpy'] * 1e3:.3f}", *cells)
     table.add_section()
     for label, key in (("geometric mean", "geometric_mean"), ("worst", "worst")):
-        table.add_row(label, "", *(f"{summary[name][key]:.2f}" for name in names))
+        table.add_row(label, "", *(f"{report['summary'][name][key]:.2f}" for name in names))
+    _print(table)
 
-    machine, threads = report["machine"], report["threads"]
-    print(f"{machine['processor']}, {machine['isa']}, {threads} thread{'s' * (threads > 1)}")
-    print("Time over memcpy's for the same memory traffic; lower is better.\n")
+
+def over_best_peer(sizes: list[dict[str, Any]]) -> dict[str, dict[int, float]]:
+    """Restride's time over the best peer's, by case and size."""
+    rows: dict[str, dict[int, float]] = {}
+    for case in sizes:
+        peers = dict(case["ratios"])
+        ours = peers.pop("restride")
+        rows.setdefault(case["name"], {})[case["size"]] = ours / min(peers.values())
+    return rows
+
+
+def _print_sizes(sizes: list[dict[str, Any]]) -> None:
+    rows = over_best_peer(sizes)
+    columns = sorted({case["size"] for case in sizes})
+    table = _new_table([size_text(size).replace(" ", "\n") for size in columns])
+    for name, row in rows.items():
+        table.add_row(name, *(f"{row[size]:.2f}" for size in columns))
+    table.add_section()
+    means = (geometric_mean(row[size] for row in rows.values()) for size in columns)
+    table.add_row("geometric mean", *(f"{mean:.2f}" for mean in means))
+    _print(table)
+
+
+def _new_table(headings: list[str]) -> "Table":
+    # Imported late, so that the other commands start without it.
+    from rich import box
+    from rich.table import Table
+
+    table = Table(box=box.HORIZONTALS, show_edge=False, pad_edge=False, collapse_padding=True)
+    table.add_column("case", overflow="fold")
+    for heading in headings:
+        table.add_column(heading, justify="right", no_wrap=True, min_width=5)
+    return table
+
+
+def _print(table: "Table") -> None:
+    from rich.console import Console
+
     console = Console(width=None if sys.stdout and sys.stdout.isatty() else 200)
     with console.capture() as capture:  # rich would exit by itself on a closed pipe
         console.print(table)
     print(capture.get())
-    if len(names) > 2:
-        print(f"The best peer of each case averages {summary['best_peer']['geometric_mean']:.2f}.")
-    print("Every result matches NumPy's, bit for bit.")
 
 
 def _shown(name: str) -> str:

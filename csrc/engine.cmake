@@ -13,14 +13,16 @@ if(RESTRIDE_WERROR)
 endif()
 
 file(GLOB engine_sources CONFIGURE_DEPENDS ${csrc}/copy/*.cpp ${csrc}/platform/*.cpp)
+file(GLOB quantize_sources CONFIGURE_DEPENDS ${csrc}/quantize/*.cpp)
 file(GLOB memory_sources CONFIGURE_DEPENDS ${csrc}/memory/*.cpp)
-add_library(engine STATIC ${engine_sources} ${memory_sources})
+add_library(engine STATIC ${engine_sources} ${quantize_sources} ${memory_sources})
 target_include_directories(engine PUBLIC ${csrc})
 target_compile_options(engine PRIVATE ${warnings})
 target_link_libraries(engine PUBLIC Threads::Threads)
 
 function(add_kernels isa)
   add_library(kernels_${isa} OBJECT ${csrc}/copy/kernels/kernels.cpp ${csrc}/copy/kernels/casts.cpp)
+  target_sources(kernels_${isa} PRIVATE ${csrc}/quantize/kernels/kernels.cpp)
   target_include_directories(kernels_${isa} PRIVATE ${csrc})
   target_compile_definitions(kernels_${isa} PRIVATE RESTRIDE_ISA=${isa})
   # Casts vectorise only without traps, and give the same bits everywhere only without fusing.

@@ -4,7 +4,7 @@ project(native_tests LANGUAGES CXX)
 
 set(RESTRIDE_WERROR ON)
 include(../../csrc/engine.cmake)
-foreach(program engine_server thread_stress)
+foreach(program engine_server quantize_server thread_stress)
   add_executable(${program} ${program}.cpp)
   target_link_libraries(${program} PRIVATE engine)
 endforeach()

@@ -1,25 +1,11 @@
 // Runs the copies that tests/support/engines.py sends to its standard input.
-#include <cstdio>
-#include <cstdlib>
 #include <vector>
 
-#include "copy/copy.h"
+#include "requests.h"
 
 using namespace restride;
 
 namespace {
-
-void read_bytes(void* into, Size bytes) {
-  if (bytes && std::fread(into, bytes, 1, stdin) != 1) std::exit(0);
-}
-
-Size read_number() {
-  std::int64_t number;
-  read_bytes(&number, sizeof number);
-  return number;
-}
-
-ElementType read_type() { return {Scalar(read_number()), read_number(), read_number() != 0}; }
 
 std::vector<char> read_buffer() {
   std::vector<char> buffer(read_number());
@@ -30,16 +16,9 @@ std::vector<char> read_buffer() {
 }  // namespace
 
 int main(int argc, char** argv) {
-  Settings settings;
-  settings.follows_affinity = false;
-  settings.kernels = argc == 2 ? find_kernels(argv[1]) : nullptr;
-  if (!settings.kernels) {
-    std::fputs("usage: engine_server ISA, with one that this processor has\n", stderr);
-    return 2;
-  }
+  Settings settings = settings_for(argc, argv);
   for (;;) {
-    settings.threads = static_cast<int>(read_number());
-    for (const TuningField& field : kTuningFields) settings.tuning.*field.value = read_number();
+    read_settings(settings);
     const ElementType from = read_type(), to = read_type();
     const CastOptions options{read_number() != 0, read_number() != 0, read_number()};
     SmallVector<Axis> axes;

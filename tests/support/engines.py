@@ -35,17 +35,23 @@ def tuned(threads=1, **changes):
         _native.set_threads(previous_threads, True)
 
 
+@contextlib.contextmanager
+def using_isa(isa):
+    previous = _native.isa()
+    _native.set_isa(isa)
+    try:
+        yield
+    finally:
+        _native.set_isa(previous)
+
+
 class NativeEngine:
     def __init__(self, isa):
         self.isa = isa
 
     def copyto(self, dst, src, **options):
-        previous = _native.isa()
-        _native.set_isa(self.isa)
-        try:
+        with using_isa(self.isa):
             rs.copyto(dst, src, casting="unsafe", **options)
-        finally:
-            _native.set_isa(previous)
 
 
 class EmulatedEngine:
@@ -53,9 +59,7 @@ class EmulatedEngine:
 
     def __init__(self, isa):
         self.isa = isa
-        qemu = require_program(f"qemu-{FOREIGN}", "qemu-user")
-        command = [qemu, "-cpu", "max", _build_server(), isa]
-        self.server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self.server = start_emulated("engine_server", isa)
 
     def copyto(self, dst, src, saturate=False, rounding="trunc", scale=None, shift=None):
         if dst.size == 0:
@@ -91,7 +95,14 @@ class EmulatedEngine:
         self.server.communicate()
 
 
-def _build_server():
+def start_emulated(program, isa):
+    """A program of tests/native, built for the other architecture."""
+    qemu = require_program(f"qemu-{FOREIGN}", "qemu-user")
+    command = [qemu, "-cpu", "max", _build(program), isa]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+
+def _build(program):
     package = f"g++-{FOREIGN.replace('_', '-')}-linux-gnu"
     compiler = require_program(f"{FOREIGN}-linux-gnu-g++", package)
     cmake = require_program("cmake", "cmake")
@@ -108,5 +119,5 @@ def _build_server():
     with (build / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # against pytest's other workers
         subprocess.run([cmake, "-S", ROOT / "tests/native", "-B", build, *defines], check=True)
-        subprocess.run([cmake, "--build", build, "-j2", "--target", "engine_server"], check=True)
-    return build / "engine_server"
+        subprocess.run([cmake, "--build", build, "-j2", "--target", program], check=True)
+    return build / program

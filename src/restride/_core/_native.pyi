@@ -93,6 +93,34 @@ def describe_copy(dst: NDArray[Any], src: NDArray[Any], /) -> str: ...
 def empty(shape: Sequence[int], dtype: np.dtype[Any], order: Sequence[int], /) -> NDArray[Any]:
     """`order` lists the axes, slowest first; an empty one means C order."""
 
+def largest_magnitude(values: NDArray[Any], /) -> float:
+    """As a float32; NaN if there is one. None of these three takes an empty array."""
+
+def encode_blocks(
+    values: NDArray[Any],
+    codes: int,
+    block: tuple[int, ...],
+    data: NDArray[Any],
+    scales: NDArray[Any] | None,
+    global_scale: float,
+    rule: int,
+    largest: float | None,
+    /,
+) -> int:
+    """Fills `data` and `scales`, which are dense and of the values' rank. Returns findings."""
+
+def decode_blocks(
+    values: NDArray[Any],
+    codes: int,
+    block: tuple[int, ...],
+    data: NDArray[Any],
+    scales: NDArray[Any] | None,
+    global_scale: float,
+    zeros: NDArray[Any] | None,
+    /,
+) -> None:
+    """Fills `values`. The caller has ruled out every overlap."""
+
 def set_pool_limit(idle_bytes: int, /) -> None: ...
 def trim_pool() -> None: ...
 def pool_stats() -> tuple[int, int]:

@@ -1,0 +1,1 @@
+"""Quantised arrays: their schemes, their parts, and the work on NumPy arrays."""

@@ -106,3 +106,26 @@ def test_nothing_is_found_for_any_size_or_alignment(findings, origin, target):
 )
 def test_a_spoiled_kernel_is_found(findings, old, new, finding):
     assert finding in findings(SPOILED.format(old=old, new=new))
+
+
+# Its flush runs the whole queue, and so would never return from behind a user event.
+HELD = """
+import faulthandler
+import restride as rs
+from support.devices import Gate, distinct, filled
+
+faulthandler.dump_traceback_later(60, exit=True)  # a hang here holds the GIL
+host, first, second = filled("cpu", 7), rs.Stream("opencl:0"), rs.Stream("opencl:0")
+gates = [Gate(rs.Device("cpu")), Gate(first)]
+uploaded = host.to(non_blocking=True).to("opencl:0", stream=first, non_blocking=True)
+mirrored = uploaded[::-1].to(dtype="f4", stream=second, non_blocking=True)
+assert not mirrored.is_ready
+assert distinct(filled("opencl:0", 1)) == {1}  # other streams go on
+for gate in gates:
+    gate.open()
+assert distinct(mirrored) == {7}
+"""
+
+
+def test_work_behind_a_held_stream_does_not_hang(findings):
+    assert findings(HELD) == ""

@@ -68,8 +68,8 @@ def test_huge_copies_stay_within_the_limits_of_drivers(shape, is_cpu):
     launches = plan(shape, range(len(shape))[::-1], "u1", "u1", is_cpu)
     assert 1 < len(launches) <= 4 * math.prod(shape) / 2**30
     for launch in launches:
-        assert 0 < launch.groups[0] * launch.group_size[0] < 2**31
-        assert sum(map(len, launch.arguments)) + 4 * 8 <= 1024
+        assert 0 < launch.groups * launch.group_size < 2**31
+        assert len(launch.walk) + 4 * 8 <= 1024
 
 
 @pytest.mark.parametrize(("origin", "target"), [("O", "O"), ("S4", "S8"), ("M8[s]", "i8")])

@@ -60,7 +60,7 @@ def test_factors_are_arguments_that_fit_every_driver(is_cpu):
         factors = (side._replace(strides=strides[::-1]), side._replace(offset=64))
         for launch in plan_copy(shape, side, side, CastOptions(), is_cpu=is_cpu, factors=factors):
             programs.add(launch.program)
-            assert sum(map(len, launch.arguments)) + 3 * 8 <= 1024
+            assert len(launch.walk) + 7 * 8 <= 1024
     assert len(programs) == 1
 
 

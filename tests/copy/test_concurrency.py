@@ -14,6 +14,7 @@ from support.devices import distinct, filled, opencl_devices, queue_of
 from support.system import run_python
 
 import restride as rs
+from restride._backends.backlog import Backlogs
 from restride._runtime import locking
 
 TESTS = str(Path(__file__).parents[1])
@@ -125,20 +126,15 @@ def test_ctrl_c_inside_the_driver_frees_no_memory_early(accelerator, gate, monke
 
 
 def test_ctrl_c_while_a_stream_is_held_does_not_stall_it(accelerator, gate, monkeypatch):
-    def hold_and_interrupt(queue, entry):
-        add(queue, entry)
+    def hold_and_interrupt(backlogs, queue, entry):
+        add(backlogs, queue, entry)
         interrupt()
 
     stream, other = rs.Stream(accelerator), rs.Stream("cpu")
     stalled = gate(other, yields_to_waits=False)
     with monkeypatch.context() as patch:
-        if "cuda" in str(accelerator):
-            from restride._backends.cuda.queues import _backlogs
-
-            add = _backlogs.add
-            patch.setattr(_backlogs, "add", hold_and_interrupt)
-        else:
-            patch.setattr(queue_of(stream).backend, "_keep", interrupt)
+        add = Backlogs.add
+        patch.setattr(Backlogs, "add", hold_and_interrupt)
         with pytest.raises(KeyboardInterrupt):
             stream.wait(other.record())
     stalled.open()
@@ -178,20 +174,20 @@ def test_ctrl_c_inside_an_upload_that_follows_a_host_thread():
         signal.signal(signal.SIGINT, signal.default_int_handler)
         host, target = filled("cpu", 1), filled("opencl:0", 0)
         gate = Gate(rs.Device("cpu"))
-        host, write = host.to(non_blocking=True), opencl._write
+        host, defer = host.to(non_blocking=True), opencl._defer
 
         def interrupted(*arguments):
-            # No bytecode runs between the two calls, as if the signal came inside the driver.
-            calls = functools.partial(write, *arguments), _thread.interrupt_main
+            opencl._defer = defer
+            # No bytecode runs between the two calls, as if the signal came inside the back end.
+            calls = functools.partial(defer, *arguments), _thread.interrupt_main
             fence, _ = map(operator.call, calls)
             return fence
 
-        opencl._write = interrupted
+        opencl._defer = interrupted
         try:
             rs.copyto(target, host, non_blocking=True)
         except KeyboardInterrupt:
             print("interrupted")
-        opencl._write = write
         gate.open()
         print(distinct(target))
     """

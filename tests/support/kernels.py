@@ -65,10 +65,11 @@ class Runner:
 
     def launch(self, launches, *buffers, offsets=None):
         starts = pack_offsets(offsets or (0,) * (2 * len(buffers) - 2))
-        for program, name, arguments, groups, group_size in launches:
-            threads = tuple(a * b for a, b in zip(groups, group_size, strict=True))
+        flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
+        for program, name, walk, groups, group_size in launches:
+            arguments = *buffers, cl.Buffer(self.context, flags, hostbuf=walk), starts
             self.kernel(program, name)(
-                self.queue, threads, group_size, *buffers, *arguments, starts
+                self.queue, (groups * group_size,), (group_size,), *arguments
             )
 
 
@@ -121,7 +122,9 @@ def check_scaled(runner, rng, shape, dst, src, **options):
     return check_copy(runner, shape, dst, src, factors=factors, **options)
 
 
-def check_copy(runner, shape, dst, src, *, is_cpu, saturate=False, rounding="trunc", factors=()):
+def check_copy(
+    runner, shape, dst, src, *, is_cpu, saturate=False, rounding="trunc", factors=(), **limits
+):
     """Copies between two results of `place`, and checks every byte. Returns the kernels run."""
     (before, dst), (origin, src) = dst, src
     options = CastOptions(saturate, rounding == "nearest")
@@ -133,7 +136,7 @@ def check_copy(runner, shape, dst, src, *, is_cpu, saturate=False, rounding="tru
     )
     offsets = tuple(each.offset // 16 * 16 for each in (dst, src, *places))
     to, start, *table = (each._replace(offset=each.offset % 16) for each in (dst, src, *places))
-    launches = plan_copy(shape, to, start, options, is_cpu=is_cpu, factors=tuple(table))
+    launches = plan_copy(shape, to, start, options, is_cpu=is_cpu, factors=tuple(table), **limits)
     buffer = runner.upload(before)
     runner.launch(launches, buffer, runner.upload(origin), *tables, offsets=offsets)
     after = runner.download(buffer)

@@ -2,18 +2,19 @@
 
 import atexit
 import functools
-import operator
 import os
 import threading
 import warnings
+from collections import deque
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from itertools import starmap
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from restride._backends import kernels
+from restride._backends.backlog import Backlogs
 from restride._backends.contract import (
     Backend,
     Buffer,
@@ -47,14 +48,14 @@ _write, _read = cl._cl._enqueue_write_buffer, cl._cl._enqueue_read_buffer
 _copy = cl._cl._enqueue_copy_buffer
 
 # Held around the calls that release the GIL and take no queue. The runtime guards the others.
-_building, _mapping = threading.RLock(), threading.RLock()
+_building, _allocating = threading.RLock(), threading.RLock()
 
 
 @atexit.register
 def _shut_threads_out() -> None:
     """A daemon thread that is inside pyopencl when Python ends would abort the process."""
     _building.acquire()
-    _mapping.acquire()
+    _allocating.acquire()
 
 
 os.register_at_fork(after_in_child=lambda: atexit.unregister(_shut_threads_out))
@@ -87,6 +88,36 @@ def _open(device: Any) -> Backend:
         raise DriverError(str(error)) from error
 
 
+class _Queue(cl.CommandQueue):  # type: ignore[misc]
+    thread: int | None = None
+
+    def __init__(self, context: Any, properties: int = 0) -> None:
+        super().__init__(context, properties=properties)
+        self.backlog: deque[Callable[[], bool]] = deque()
+
+
+class _LateFence:
+    """For a command that has joined a backlog. Any other's fence is just its event."""
+
+    __slots__ = ("error", "event", "is_issued")
+
+    def __init__(self) -> None:
+        self.event: Any = None
+        self.error: DriverError | None = None
+        self.is_issued = False
+
+
+class _Kernel(NamedTuple):
+    """A kernel holds its arguments, and a backlog is drained beside other launches. So two."""
+
+    at_once: Any
+    late: Any
+    most_threads: int  # in a group
+
+
+_backlogs = Backlogs()
+
+
 class OpenCL:
     """Every command is flushed: a driver may otherwise sit on it while its fence is polled."""
 
@@ -103,10 +134,11 @@ class OpenCL:
             "has_subnormals": bool(device.single_fp_config & cl.device_fp_config.DENORM),
         }
         self._largest_buffer = device.max_mem_alloc_size
+        self._most_threads = min(device.max_work_group_size, device.max_work_item_sizes[0])
         self._mapping_queue = self.new_queue()  # never stalled, so that pinning cannot block
         self._programs: dict[Hashable, Any] = {}
-        self._kernels: dict[tuple[Hashable, str], Any] = {}
-        self._unseen: list[Fence] = []
+        self._kernels: dict[tuple[Hashable, str], _Kernel] = {}
+        self._unseen: dict[int, Any] = {}
         self._most_unseen = 0
 
     # Memory
@@ -120,7 +152,7 @@ class OpenCL:
             flags = cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR
             buffer = cl.Buffer(self.context, flags, nbytes)
             access = cl.map_flags.READ | cl.map_flags.WRITE
-            with _mapping:
+            with _allocating:
                 array, _ = cl.enqueue_map_buffer(
                     self._mapping_queue, buffer, access, 0, (nbytes,), np.uint8
                 )
@@ -132,7 +164,7 @@ class OpenCL:
     def free(self, memory: Memory) -> None:
         if memory.array is not None:
             mapping: Any = memory.array.base
-            with _mapping:
+            with _allocating:
                 mapping.release(self._mapping_queue).wait()
         memory.buffer.release()
 
@@ -146,7 +178,7 @@ class OpenCL:
 
     def new_queue(self) -> Queue:
         try:
-            return cl.CommandQueue(self.context)
+            return _Queue(self.context)
         except cl.Error as error:
             raise DriverError(str(error)) from error
 
@@ -154,35 +186,51 @@ class OpenCL:
         return _enqueue(cl.enqueue_marker, (queue,))
 
     def hold(self, queue: Queue) -> Callable[[], None]:
-        gate = cl.UserEvent(self.context)
-
-        def release() -> None:
-            with suppress(cl.Error):  # after Ctrl-C it may be called twice
-                gate.set_status(_COMPLETE)
-
-        try:
-            self._keep(_enqueue(cl.enqueue_barrier, (queue, [gate])))
-        except BaseException:  # Ctrl-C here must not stall the queue for ever
-            release()
-            raise
-        return release
+        # Not by a user event: a flush behind one may block until it is set.
+        return _backlogs.hold(queue)
 
     def follow(self, queue: Queue, fence: Fence, owner: Queues) -> bool:
         if not self.can_read(owner):
             return False
-        # PoCL never starts a command that waits for an event which has already failed.
-        if fence.get_info(_STATUS) > _COMPLETE:
-            self._keep(_enqueue(cl.enqueue_barrier, (queue, [fence])))
+
+        def take_turn() -> bool:
+            if type(fence) is _LateFence and not fence.is_issued:
+                return False
+            try:
+                self._follow_now(queue, _event_of(fence))
+            except DriverError:
+                self.wait(fence)  # nobody is there to hear of the refusal
+            return True
+
+        if queue.backlog or (type(fence) is _LateFence and not fence.is_issued):
+            _backlogs.add(queue, take_turn)
+        else:
+            self._follow_now(queue, _event_of(fence))
         return True
 
-    def _keep(self, fence: Fence) -> None:
-        """For a fence that the caller never sees. PoCL aborts if one fails after its release."""
+    def _follow_now(self, queue: Queue, event: Any) -> None:
+        # PoCL never starts a command that waits for an event which has already failed.
+        if event is not None and event.get_info(_STATUS) > _COMPLETE:
+            self._keep(_issue(cl.enqueue_barrier, (queue, [event])))
+
+    def _keep(self, event: Any) -> None:
+        """For an event that the caller never sees. PoCL aborts if one fails after its release."""
         if len(self._unseen) >= self._most_unseen:
-            self._unseen = [kept for kept in self._unseen if kept.get_info(_STATUS) > _COMPLETE]
+            for key, kept in self._unseen.copy().items():  # a backlog's thread may be here too
+                if kept.get_info(_STATUS) <= _COMPLETE:
+                    self._unseen.pop(key, None)
             self._most_unseen = 2 * len(self._unseen) + 16
-        self._unseen.append(fence)
+        self._unseen[id(event)] = event
 
     def poll(self, fence: Fence) -> bool:
+        if type(fence) is _LateFence:
+            if not fence.is_issued:
+                _backlogs.resume()
+                return False
+            is_done = fence.event is None or self.poll(fence.event)
+            if is_done and fence.error is not None:
+                raise fence.error
+            return is_done
         status: int = fence.get_info(_STATUS)
         if status < 0:
             name = cl.status_code.to_string(status, "%d")
@@ -190,27 +238,31 @@ class OpenCL:
         return not status
 
     def wait(self, fence: Fence) -> None:
-        with suppress(cl.Error):
-            fence.wait()
+        if type(fence) is _LateFence:
+            _backlogs.wait_until_issued(fence)
+        if (event := _event_of(fence)) is not None:
+            with suppress(cl.Error):
+                event.wait()
 
     # The device's clock
 
     def new_clock_queue(self) -> Queue:
-        return cl.CommandQueue(
-            self.context, properties=cl.command_queue_properties.PROFILING_ENABLE
-        )
+        return _Queue(self.context, cl.command_queue_properties.PROFILING_ENABLE)
 
     def stamp(self, queue: Queue, after: list[Fence]) -> Fence:
-        pending = [fence for fence in after if fence.get_info(_STATUS) > _COMPLETE]  # as `follow`
-        fence = _enqueue(cl.enqueue_marker, (queue, pending))
-        self._keep(fence)
-        return fence
+        def command(queue: Queue) -> Any:
+            self._keep(event := cl.enqueue_marker(queue))
+            return event
+
+        for fence in after:
+            self.follow(queue, fence, self)
+        return _enqueue(command, (queue,))
 
     def seconds_between(self, first: Fence, last: Fence) -> float:
+        self.wait(last)
         try:
-            last.wait()
-            start, end = first.profile.end, last.profile.end
-        except cl.Error:
+            start, end = _event_of(first).profile.end, _event_of(last).profile.end
+        except (cl.Error, AttributeError):  # the second: the driver refused a late stamp
             return -1
         return float(end - start) / 1e9 if start else -1
 
@@ -267,20 +319,31 @@ class OpenCL:
         options: CastOptions,
         *factors: Placement,
     ) -> Program:
-        launches = kernels.plan_copy(
-            shape, dst, src, options, is_cpu=self._tunes_for_cpu, factors=factors
-        )
+        is_cpu, most_threads = self._tunes_for_cpu, self._most_threads
+        while True:
+            launches = kernels.plan_copy(
+                shape, dst, src, options, is_cpu=is_cpu, most_threads=most_threads, factors=factors
+            )
+            built = [
+                (self._kernels.get((each.program, each.kernel)) or self._build(each), each)
+                for each in launches
+            ]
+            # A kernel with many registers allows fewer threads than its device does.
+            too_few = [k.most_threads for k, launch in built if k.most_threads < launch.group_size]
+            if not too_few:
+                break
+            most_threads = min(too_few)
         return [
             (
-                self._kernels.get((launch.program, launch.kernel)) or self._build(launch),
-                launch.arguments,
-                tuple(map(operator.mul, launch.groups, launch.group_size)),
-                launch.group_size,
+                kernel,
+                self._constant(each.walk),
+                (each.groups * each.group_size,),
+                (each.group_size,),
             )
-            for launch in launches
+            for kernel, each in built
         ]
 
-    def _build(self, launch: kernels.Launch) -> Any:
+    def _build(self, launch: kernels.Launch) -> _Kernel:
         with _building:
             try:
                 if launch.program not in self._programs:
@@ -289,34 +352,86 @@ class OpenCL:
                     )
                     with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
                         self._programs[launch.program] = program.build()
-                kernel = cl.Kernel(self._programs[launch.program], launch.kernel)
+                program = self._programs[launch.program]
+                at_once, late = (cl.Kernel(program, launch.kernel) for _ in range(2))
+                kernel = _Kernel(at_once, late, self._most_threads_of(at_once))
             except cl.Error as error:
                 raise DriverError(f"a kernel did not build: {error}") from error
             return self._kernels.setdefault((launch.program, launch.kernel), kernel)
 
+    def _most_threads_of(self, kernel: Any) -> int:
+        question = cl.kernel_work_group_info.WORK_GROUP_SIZE
+        return max(int(kernel.get_work_group_info(question, self.context.devices[0])), 1)
+
+    def _constant(self, contents: bytes) -> Buffer:
+        flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
+        try:
+            with _allocating:
+                return cl.Buffer(self.context, flags, hostbuf=contents)
+        except cl.Error as error:
+            raise DriverError(str(error)) from error
+
     def launch(
         self, queue: Queue, program: Program, buffers: tuple[Buffer, ...], offsets: tuple[int, ...]
     ) -> Fence:
-        fence, numbered = None, sum(enumerate(buffers), ())
-        starts = kernels.pack_offsets(offsets)
-        for kernel, arguments, global_size, group_size in program:
-            if fence is not None:
-                self._keep(fence)
-            # Left to `set_arg`, a NumPy scalar is recognised only after two C++ exceptions.
-            kernel._set_arg_multi(numbered)
-            for index, argument in enumerate((*arguments, starts), len(buffers)):
-                kernel._set_arg_buf(index, argument)
-            fence = _enqueue(cl.enqueue_nd_range_kernel, (queue, kernel, global_size, group_size))
-        return fence
+        arguments = queue, program, buffers, kernels.pack_offsets(offsets)
+        if queue.backlog:
+            return _defer(self._launch_all, (*arguments, True))
+        return _issue(self._launch_all, (*arguments, False))
+
+    def _launch_all(
+        self,
+        queue: Queue,
+        program: Program,
+        buffers: tuple[Buffer, ...],
+        offsets: bytes,
+        is_late: bool,
+    ) -> Any:
+        event, count, numbered = None, len(buffers), sum(enumerate(buffers), ())
+        for both, walk, global_size, group_size in program:
+            if event is not None:
+                self._keep(event)
+            kernel = both.late if is_late else both.at_once
+            # `set_arg` would try other types first, each at the cost of a C++ exception.
+            kernel._set_arg_multi((*numbered, count, walk))
+            kernel._set_arg_buf(count + 1, offsets)
+            event = cl.enqueue_nd_range_kernel(queue, kernel, global_size, group_size)
+        return event
 
 
-def _enqueue(command: Callable[..., Fence], arguments: tuple[Any, ...]) -> Fence:
+def _event_of(fence: Fence) -> Any:
+    return fence.event if type(fence) is _LateFence else fence
+
+
+def _enqueue(command: Callable[..., Any], arguments: tuple[Any, ...]) -> Fence:
     """The first argument is the queue."""
+    return (_defer if arguments[0].backlog else _issue)(command, arguments)
+
+
+def _issue(command: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     try:
-        # After a plain call, Ctrl-C could drop the result. The destructor of a transfer's fence
-        # waits with the GIL, so a host thread that the transfer follows would never run.
-        (fence,) = starmap(command, (arguments,))
+        # After a plain call, Ctrl-C could drop the result. The destructor of a transfer's event
+        # waits for it, and holds the GIL meanwhile.
+        (event,) = starmap(command, (arguments,))
         arguments[0].flush()
     except cl.Error as error:
         raise DriverError(str(error)) from error
+    return event
+
+
+def _defer(command: Callable[..., Any], arguments: tuple[Any, ...]) -> _LateFence:
+    fence = _LateFence()
+
+    def take_turn() -> bool:
+        if not fence.is_issued:
+            try:
+                fence.event = _issue(command, arguments)
+            except DriverError as error:
+                fence.error = error
+                with suppress(DriverError):  # what follows relies on it for earlier commands
+                    fence.event = _issue(cl.enqueue_marker, arguments[:1])
+            fence.is_issued = True
+        return True
+
+    _backlogs.add(arguments[0], take_turn)
     return fence

@@ -24,11 +24,11 @@ class Runner:
         return result
 
     def launch(self, launches, dst, src, offsets):
-        for program, name, arguments, (groups,), (threads,) in launches:
+        for program, name, walk, groups, threads in launches:
             if (program, name) not in self.kernels:
                 self.kernels[program, name] = self.gpu.kernel(self.edit(source(program)), name)
             shape = {"groups": (groups, 1, 1), "threads": (threads, 1, 1)}
-            values = dst, src, *arguments, pack_offsets(offsets)
+            values = dst, src, walk, pack_offsets(offsets)
             ok(launch(self.kernels[program, name], LEGACY, *values, **shape))
 
 

@@ -61,8 +61,7 @@ def _architecture(device: Any) -> int:
 
 class _Launch(NamedTuple):
     head: tuple[Any, ...]  # cuLaunchKernel's arguments before the stream
-    values: list[Any]  # the kernel's arguments between the buffers and the offsets
-    addresses: list[int]  # of those values
+    walk: "array[int]"
 
 
 class Cuda(CudaQueues):
@@ -169,9 +168,8 @@ class Cuda(CudaQueues):
         program = []
         for launch in kernels.plan_copy(shape, dst, src, options, factors=factors):
             kernel = self._kernels.get((launch.program, launch.kernel)) or self._build(launch)
-            head = (kernel, *launch.groups, 1, 1, *launch.group_size, 1, 1, 0)
-            values = [array("B", bytes(memoryview(value))) for value in launch.arguments]
-            program.append(_Launch(head, values, [value.buffer_info()[0] for value in values]))
+            head = (kernel, launch.groups, 1, 1, launch.group_size, 1, 1, 0)
+            program.append(_Launch(head, array("B", launch.walk)))
         return program
 
     def _build(self, launch: kernels.Launch) -> Any:
@@ -200,8 +198,8 @@ def _launch_all(
     values.frombytes(kernels.pack_offsets(offsets))
     first = values.buffer_info()[0]
     of_offsets = first + 8 * len(buffers)
-    for head, _, addresses in program:
-        parameters = array("Q", (*range(first, of_offsets, 8), *addresses, of_offsets))
+    for head, walk in program:
+        parameters = array("Q", (*range(first, of_offsets, 8), walk.buffer_info()[0], of_offsets))
         result: tuple[Any, ...] = cu.cuLaunchKernel(*head, stream, parameters.buffer_info()[0], 0)
         if result[0]:
             return result

@@ -1,17 +1,11 @@
-"""A primary context's streams and events.
-
-No stream is ever stalled inside the driver to wait for the host. Freeing memory and loading a
-kernel may wait for every stream, in any library and with any lock held, and would then deadlock
-with the thread that is to release it. Commands behind a hold stay in a backlog here instead, and
-go to the driver when it is released.
-"""
+"""A primary context's streams and events."""
 
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from restride._backends.backlog import Backlogs
 from restride._backends.contract import DriverError, Queues
 from restride._backends.cuda.driver import Status, check, cu, error_of
 from restride._backends.cuda.handles import PER_THREAD_STREAM, check_handle
@@ -19,9 +13,9 @@ from restride._core._native import Loan
 
 _RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 _NOT_READY = Status.CUDA_ERROR_NOT_READY
-_UNSUPPORTED = (Status.CUDA_ERROR_NOT_SUPPORTED, Status.CUDA_ERROR_CALL_REQUIRES_NEWER_DRIVER)
+# By name, since the bindings of CUDA 12 lack the second.
+_UNSUPPORTED = ("CUDA_ERROR_NOT_SUPPORTED", "CUDA_ERROR_CALL_REQUIRES_NEWER_DRIVER")
 _FIRST_WITH_CONTEXT_EVENTS = 12050
-_NAP = 200e-6
 
 Command = Callable[..., tuple[Any, ...]]  # a driver call, whose last argument is the stream
 
@@ -46,67 +40,12 @@ class Queue(Loan):
 
     def __init__(self, stream: Any, spares: list[Any] | None = None) -> None:
         Loan.__init__(self, stream, spares)
-        # Each entry tries to take its turn, and says whether it did.
         self.backlog: deque[Callable[[], bool]] = deque()
         self.owner: object = None
         self.thread = threading.get_ident() if int(stream) == PER_THREAD_STREAM else None
 
 
-class _Backlogs:
-    """Any thread may drain them. None waits for another, since it may hold the runtime's lock."""
-
-    def __init__(self) -> None:
-        self._queues: dict[Queue, None] = {}  # oldest first, as they depend on one another
-        self._turn: dict[str, object] = {}  # a lock that Ctrl-C cannot leave locked
-        self._is_wanted = False
-        self._has_leftovers = False  # after Ctrl-C, or on another thread's default stream
-
-    def add(self, queue: Queue, entry: Callable[[], bool]) -> None:
-        try:
-            self._queues[queue] = None
-            queue.backlog.append(entry)
-            self._queues[queue] = None  # a drain may just have found it empty
-            if len(queue.backlog) == 1:  # or else its turn comes with the one before it
-                self.drain()
-        except BaseException:
-            self._has_leftovers = True
-            raise
-
-    def resume(self) -> None:
-        if self._has_leftovers:
-            self.drain()
-
-    def drain(self) -> None:
-        self._is_wanted, token, turn = True, object(), self._turn
-        while self._is_wanted:
-            try:
-                if turn.setdefault("holder", token) is not token:
-                    return
-                self._is_wanted = self._has_leftovers = False
-                for queue in list(self._queues):
-                    self._drain_one(queue)
-            except BaseException:
-                self._has_leftovers = True
-                raise
-            finally:
-                if "holder" in turn and turn["holder"] is token:
-                    del turn["holder"]
-
-    def _drain_one(self, queue: Queue) -> None:
-        if queue.thread not in (None, threading.get_ident()):
-            self._has_leftovers = True
-            return
-        # An entry stays until it is issued, so that no new command overtakes it.
-        while queue.backlog and queue.backlog[0]():
-            queue.backlog.popleft()
-            self._is_wanted = True
-        if not queue.backlog:
-            del self._queues[queue]
-            if queue.backlog:
-                self._queues[queue] = None
-
-
-_backlogs = _Backlogs()
+_backlogs = Backlogs()
 
 
 class CudaQueues:
@@ -193,18 +132,7 @@ class CudaQueues:
         return self.enqueue(queue, None, ())
 
     def hold(self, queue: Queue) -> Callable[[], None]:
-        released: list[bool] = []
-
-        def release() -> None:
-            released.append(True)
-            _backlogs.drain()
-
-        try:
-            _backlogs.add(queue, lambda: bool(released))
-        except BaseException:  # Ctrl-C here must not stall the queue for ever
-            release()
-            raise
-        return release
+        return _backlogs.hold(queue)
 
     def follow(self, queue: Queue, fence: Any, owner: Queues) -> bool:
         if not isinstance(owner, CudaQueues):
@@ -235,9 +163,7 @@ class CudaQueues:
         return True
 
     def wait(self, fence: Fence) -> None:
-        while not fence.is_issued:
-            _backlogs.resume()
-            time.sleep(_NAP)
+        _backlogs.wait_until_issued(fence)
         if fence.event is not None:
             self.call(cu.cuEventSynchronize, fence.event)
 
@@ -248,7 +174,7 @@ class CudaQueues:
             fence = Fence(self._spare_events, is_issued=True)
             fence.event = self._new_event()
             result = self.call(cu.cuCtxRecordEvent, self.context, fence.event)
-            if result[0] not in _UNSUPPORTED:
+            if result[0].name not in _UNSUPPORTED:
                 check(result)
                 return fence
             self._has_context_events = False  # the version is no promise of every function

@@ -1,20 +1,20 @@
 // Kernels for CPU devices. A group is one thread, whose plain loops the compiler vectorises.
 
-INLINE u32 first_block(const Walk* walk, u32 group) {
+INLINE u32 first_block(CONSTANT Walk* walk, u32 group) {
   return LESSER(group * walk->blocks_per_group, walk->blocks);
 }
 
 // Straight from the source to the destination.
 COPY_KERNEL(copy_rows) {
-  const i64 dst_step = walk.x.dst_stride, src_step = walk.x.src_stride;
-  const u32 end = first_block(&walk, GROUP_ID + 1);
-  for (u32 number = first_block(&walk, GROUP_ID); number < end; ++number) {
-    const Block block = locate(&walk, offsets, number);
+  const i64 dst_step = WALK->x.dst_stride, src_step = WALK->x.src_stride;
+  const u32 end = first_block(WALK, GROUP_ID + 1);
+  for (u32 number = first_block(WALK, GROUP_ID); number < end; ++number) {
+    const Block block = BLOCK(number);
     const i64 width = block.width;
     for (i64 y = 0; y < block.height; ++y) {
-      GLOBAL u8* out = dst + block.dst + y * walk.y.dst_stride;
-      GLOBAL const u8* in = src + block.src + y * walk.y.src_stride;
-      if (dst_step == DST_SIZE && src_step == SRC_SIZE && !do_factors_vary(walk.x)) {
+      GLOBAL u8* out = dst + block.dst + y * WALK->y.dst_stride;
+      GLOBAL const u8* in = src + block.src + y * WALK->y.src_stride;
+      if (dst_step == DST_SIZE && src_step == SRC_SIZE && !do_factors_vary(WALK->x)) {
         const Factors factors = FACTORS(block, 0, y);
         for (i64 x = 0; x < width; ++x) {
           store(out + x * DST_SIZE, cast(load(in + x * SRC_SIZE), factors));
@@ -99,15 +99,16 @@ INLINE void gather(Src* tile, GLOBAL const u8* in, Block block, i64 x_step, i64 
 // lets the cast run on dense rows.
 COPY_KERNEL(copy_gathered) {
   Src tile[TILE];
-  const u32 end = first_block(&walk, GROUP_ID + 1);
-  for (u32 number = first_block(&walk, GROUP_ID); number < end; ++number) {
-    const Block block = locate(&walk, offsets, number);
-    gather(tile, src + block.src, block, walk.x.src_stride, walk.y.src_stride);
-    const int is_one_row = walk.y.dst_stride == block.width * DST_SIZE && !do_factors_vary(walk.y);
+  const u32 end = first_block(WALK, GROUP_ID + 1);
+  for (u32 number = first_block(WALK, GROUP_ID); number < end; ++number) {
+    const Block block = BLOCK(number);
+    gather(tile, src + block.src, block, WALK->x.src_stride, WALK->y.src_stride);
+    const int is_one_row =
+        WALK->y.dst_stride == block.width * DST_SIZE && !do_factors_vary(WALK->y);
     const i64 width = is_one_row ? block.width * block.height : block.width;
     const i64 height = is_one_row ? 1 : block.height;
     for (i64 y = 0; y < height; ++y) {
-      GLOBAL u8* out = dst + block.dst + y * walk.y.dst_stride;
+      GLOBAL u8* out = dst + block.dst + y * WALK->y.dst_stride;
       const Factors factors = FACTORS(block, 0, y);
       for (i64 x = 0; x < width; ++x) store(out + x * DST_SIZE, cast(tile[y * width + x], factors));
     }

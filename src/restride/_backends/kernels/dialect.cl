@@ -12,11 +12,16 @@ typedef long i64;
 #define INLINE static inline __attribute__((always_inline))
 #define GLOBAL __global
 #define SHARED __local
+#define CONSTANT __constant
 #define RESTRICT restrict
 #define ALIGNED(bytes) __attribute__((aligned(bytes)))
 #define GROUP_ID ((u32)get_group_id(0))
 #define LOCAL_ID ((u32)get_local_id(0))
 #define BARRIER() barrier(CLK_LOCAL_MEM_FENCE)
+
+// Passed by value, Intel's and AMD's compilers would copy it into each thread's scratch memory.
+#define LARGE_PARAMETER(Type) __constant Type* restrict
+#define POINTER_TO(large_parameter) (large_parameter)
 
 INLINE int leading_zeros32(u32 x) { return (int)clz(x); }
 INLINE int leading_zeros64(u64 x) { return (int)clz(x); }
@@ -48,11 +53,16 @@ typedef long long i64;
 #define INLINE __device__ __forceinline__
 #define GLOBAL
 #define SHARED __shared__
+#define CONSTANT const
 #define RESTRICT __restrict__
 #define ALIGNED(bytes) alignas(bytes)
 #define GROUP_ID blockIdx.x
 #define LOCAL_ID threadIdx.x
 #define BARRIER() __syncthreads()
+
+// CUDA's parameters are in constant memory already.
+#define LARGE_PARAMETER(Type) const Type
+#define POINTER_TO(large_parameter) (&large_parameter)
 
 INLINE int leading_zeros32(u32 x) { return __clz((int)x); }
 INLINE int leading_zeros64(u64 x) { return __clzll((i64)x); }

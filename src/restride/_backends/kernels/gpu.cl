@@ -18,14 +18,14 @@ COPY_KERNEL(copy_elements) {
   i64 targets[TURNS];
   UNROLL for (int turn = 0; turn < TURNS; ++turn) {
     // Threads past the end load the last block again, so that no branch separates the loads.
-    const Block block = locate(&walk, offsets, LESSER(block_of_thread(turn), walk.blocks - 1));
+    const Block block = BLOCK(LESSER(block_of_thread(turn), WALK->blocks - 1));
     elements[turn] = load(src + block.src);
     factors[turn] = FACTORS(block, 0, 0);
     targets[turn] = block.dst;
   }
   UNROLL for (int turn = 0; turn < TURNS; ++turn) {
     const Dst element = cast(elements[turn], factors[turn]);
-    if (block_of_thread(turn) < walk.blocks) store(dst + targets[turn], element);
+    if (block_of_thread(turn) < WALK->blocks) store(dst + targets[turn], element);
   }
 }
 
@@ -34,17 +34,17 @@ COPY_KERNEL(copy_packs) {
   SrcPack packs[TURNS];
   Block blocks[TURNS];
   UNROLL for (int turn = 0; turn < TURNS; ++turn) {
-    blocks[turn] = locate(&walk, offsets, LESSER(block_of_thread(turn), walk.blocks - 1));
+    blocks[turn] = BLOCK(LESSER(block_of_thread(turn), WALK->blocks - 1));
     packs[turn] = *(GLOBAL const SrcPack*)(src + blocks[turn].src);
   }
   UNROLL for (int turn = 0; turn < TURNS; ++turn) {
     DstPack pack;
     Factors factors = FACTORS(blocks[turn], 0, 0);
     UNROLL for (int i = 0; i < LANES; ++i) {
-      if (do_factors_vary(walk.x)) factors = FACTORS(blocks[turn], i, 0);
+      if (do_factors_vary(WALK->x)) factors = FACTORS(blocks[turn], i, 0);
       pack.lanes[i] = cast(packs[turn].lanes[i], factors);
     }
-    if (block_of_thread(turn) < walk.blocks) *(GLOBAL DstPack*)(dst + blocks[turn].dst) = pack;
+    if (block_of_thread(turn) < WALK->blocks) *(GLOBAL DstPack*)(dst + blocks[turn].dst) = pack;
   }
 }
 
@@ -63,18 +63,18 @@ INLINE Place place_of(u32 index, int bits) {
 // a thread multiplies once, and the rest is the same for the whole group.
 COPY_KERNEL(copy_tiles) {
   SHARED Src tile[TILE + TILE / 2];
-  const Block block = locate(&walk, offsets, GROUP_ID);
-  const int x_bits = ceil_log2(walk.x.block), y_bits = ceil_log2(walk.y.block);
+  const Block block = BLOCK(GROUP_ID);
+  const int x_bits = ceil_log2(WALK->x.block), y_bits = ceil_log2(WALK->y.block);
   // The padding spreads the elements that 32 threads write out over the 32 four-byte banks.
   const u32 bank = y_bits < 5 ? 1 : (u32)GREATER(4 / SRC_SIZE, 1);
-  const u32 pitch = walk.y.block + GREATER(32u >> x_bits, 1u) * bank;
+  const u32 pitch = WALK->y.block + GREATER(32u >> x_bits, 1u) * bank;
 
   Place own = place_of(LOCAL_ID, y_bits);
-  const i64 in = block.src + own.row * walk.x.src_stride + own.column * walk.y.src_stride;
+  const i64 in = block.src + own.row * WALK->x.src_stride + own.column * WALK->y.src_stride;
   Src elements[TILE / GROUP_SIZE];
   UNROLL for (int turn = 0; turn < TILE / GROUP_SIZE; ++turn) {
     const Place step = place_of(turn * GROUP_SIZE, y_bits);
-    const i64 ahead = step.row * walk.x.src_stride + step.column * walk.y.src_stride;
+    const i64 ahead = step.row * WALK->x.src_stride + step.column * WALK->y.src_stride;
     const Src nothing = {{0}};
     elements[turn] = nothing;
     if ((own.row + step.row < block.width) & (own.column + step.column < block.height)) {
@@ -88,10 +88,10 @@ COPY_KERNEL(copy_tiles) {
   BARRIER();
 
   own = place_of(LOCAL_ID, x_bits);
-  const i64 out = block.dst + own.row * walk.y.dst_stride + own.column * walk.x.dst_stride;
+  const i64 out = block.dst + own.row * WALK->y.dst_stride + own.column * WALK->x.dst_stride;
   UNROLL for (int turn = 0; turn < TILE / GROUP_SIZE; ++turn) {
     const Place step = place_of(turn * GROUP_SIZE, x_bits);
-    const i64 ahead = step.row * walk.y.dst_stride + step.column * walk.x.dst_stride;
+    const i64 ahead = step.row * WALK->y.dst_stride + step.column * WALK->x.dst_stride;
     const Src element = tile[(own.column * pitch + own.row) + (step.column * pitch + step.row)];
     const u32 x = own.column + step.column, y = own.row + step.row;
     if ((y < block.height) & (x < block.width)) {

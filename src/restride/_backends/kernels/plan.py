@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Hashable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from restride._backends.contract import Placement
 from restride._backends.kernels.program import (
@@ -21,13 +21,16 @@ _CPU_WIDEST_GATHER = 512  # short rows let one block's stores overlap the next o
 
 
 class Launch(NamedTuple):
-    """One kernel call. It takes the buffers, then `arguments`, then `pack_offsets`."""
+    """One kernel call. It takes the buffers, the walk and `pack_offsets`.
+
+    In OpenCL the walk is in a buffer too, and in CUDA it is passed by value.
+    """
 
     program: Hashable
     kernel: str
-    arguments: tuple[Any, ...]
-    groups: tuple[int, ...]
-    group_size: tuple[int, ...]
+    walk: bytes
+    groups: int
+    group_size: int
 
 
 @functools.lru_cache(maxsize=1024)
@@ -38,11 +41,13 @@ def plan_copy(
     options: CastOptions,
     *,
     is_cpu: bool = False,
+    most_threads: int = GROUP_SIZE,
     factors: tuple[Placement, ...] = (),
 ) -> tuple[Launch, ...]:
     """The launches that copy `src` to `dst`, in any order. The two must not overlap.
 
     `factors` are scale and shift, in the working dtype, aligned, and both in one table.
+    `most_threads` is the largest group that the device can run.
     """
     if 0 in shape or dst.dtype.itemsize == 0:
         return ()
@@ -56,6 +61,8 @@ def plan_copy(
         program = choose_scaling_program(dst.dtype, src.dtype, work, options, grains, is_cpu)
     else:
         program = choose_program(dst.dtype, src.dtype, options, dst_grain, src_grain, is_cpu)
+    group_size = 1 if is_cpu else min(1 << (most_threads.bit_length() - 1), GROUP_SIZE)
+    program = program._replace(group_size=group_size)
     word = program.dst.size
     axes.append(Axis(dst.dtype.itemsize // word, word, word))
     plan = _plan_for_cpu if is_cpu else _plan_for_gpu
@@ -65,14 +72,8 @@ def plan_copy(
 
 def _launch(program: Program, kernel: str, walk: Walk, blocks_per_group: int) -> Launch:
     groups = -(-walk.blocks // blocks_per_group)
-    group_size = 1 if program.is_cpu else GROUP_SIZE
-    return Launch(
-        program,
-        kernel,
-        (walk.pack(blocks_per_group, program.work is not None),),
-        (groups,),
-        (group_size,),
-    )
+    packed = walk.pack(blocks_per_group, program.work is not None)
+    return Launch(program, kernel, packed, groups, program.group_size)
 
 
 def _crossing_axis(region: Region) -> int | None:
@@ -93,10 +94,10 @@ def _plan_for_gpu(program: Program, region: Region) -> Iterator[Launch]:
     packed = extent - extent % program.lanes if _can_pack(program, region) else 0
     if packed:
         walk = Walk(region.cut(0, 0, packed), program.lanes)
-        yield _launch(program, "copy_packs", walk, GROUP_SIZE * TURNS)
+        yield _launch(program, "copy_packs", walk, program.group_size * TURNS)
     if packed < extent:
         walk = Walk(region.cut(0, packed, extent))
-        yield _launch(program, "copy_elements", walk, GROUP_SIZE * TURNS)
+        yield _launch(program, "copy_elements", walk, program.group_size * TURNS)
 
 
 def _gpu_tiles(program: Program, region: Region, y: int) -> Walk:

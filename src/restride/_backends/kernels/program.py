@@ -19,8 +19,9 @@ from restride._core.cast import CastOptions
 from restride._core.dtypes import DType, is_engine_dtype, is_plain
 
 WIDEST_ACCESS = 16  # bytes
-GROUP_SIZE = 256  # threads, on a GPU
+GROUP_SIZE = 256  # threads on a GPU, unless it allows fewer
 TURNS = 4  # elements or packs for each of them
+_SMALLEST_TILE = 256  # or its padding would be over half its size
 
 
 class Program(NamedTuple):
@@ -30,6 +31,7 @@ class Program(NamedTuple):
     is_aligned: bool
     is_cpu: bool
     work: Format | None = None  # of the factors, if it scales
+    group_size: int = GROUP_SIZE  # a power of two
 
     @property
     def lanes(self) -> int:
@@ -41,7 +43,8 @@ class Program(NamedTuple):
         """Elements in a tile. With its padding, a GPU's fits the 32 KiB that OpenCL promises."""
         if self.is_cpu:
             return 32768 // max(self.src.size, 2)
-        return max(8192 // max(self.src.size, 2), 1024)
+        per_thread = max(32 // max(self.src.size, 2), 4)
+        return max(per_thread * self.group_size, _SMALLEST_TILE)
 
 
 def choose_program(
@@ -109,7 +112,7 @@ def source(program: Hashable, *, has_float64: bool = True, has_subnormals: bool 
         "ROUND_TO_NEAREST": int(program.options.round_to_nearest),
         "IS_ALIGNED": int(program.is_aligned),
         "MOST_DIGITS": most_digits(work is not None),
-        "GROUP_SIZE": GROUP_SIZE,
+        "GROUP_SIZE": program.group_size,
         "TURNS": TURNS,
         "LANES": program.lanes,
         "TILE": program.tile,

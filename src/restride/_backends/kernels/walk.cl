@@ -1,29 +1,34 @@
 // Where a launch's blocks lie. walk.py packs these structs.
 
 // What only a program that scales has: a table of factors, and places and steps in it.
+// OpenCL C 1.2 has no variadic macros, so the argument of IF_SCALED has no comma.
 #if WORK_WIDTH
-#define IF_SCALED(...) __VA_ARGS__
+#define IF_SCALED(code) code
+#define TABLE_PARAMETER(qualifier) GLOBAL const u8* qualifier table,
+#define TABLE_ARGUMENT table,
 #else
-#define IF_SCALED(...)
+#define IF_SCALED(code)
+#define TABLE_PARAMETER(qualifier)
+#define TABLE_ARGUMENT
 #endif
 
 // A block spans two axes: x, along which the destination is densest, and y.
 typedef struct {
   i64 dst_stride, src_stride;
-  IF_SCALED(i64 scale_stride, shift_stride;)
+  IF_SCALED(i64 scale_stride; i64 shift_stride;)
   u32 extent, block;
 } Side;
 
 // One digit of a block's number. The first two count blocks along x and y.
 typedef struct {
   i64 dst_stride, src_stride;
-  IF_SCALED(i64 scale_stride, shift_stride;)
+  IF_SCALED(i64 scale_stride; i64 shift_stride;)
   u32 extent, reciprocal;
 } Digit;
 
 typedef struct {
   i64 dst_offset, src_offset;
-  IF_SCALED(i64 scale_offset, shift_offset;)
+  IF_SCALED(i64 scale_offset; i64 shift_offset;)
   Side x, y;
   u32 blocks, blocks_per_group, rank, padding;
   Digit digits[MOST_DIGITS];
@@ -32,25 +37,26 @@ typedef struct {
 // Where the arrays start in their buffers. Kept out of the walk, so that one walk serves them all.
 typedef struct {
   i64 dst, src;
-  IF_SCALED(i64 scale, shift;)
+  IF_SCALED(i64 scale; i64 shift;)
 } Offsets;
 
 typedef struct {
   i64 dst, src;
   u32 width, height;  // along x and y; smaller at the edges
-  IF_SCALED(i64 scale, shift;)
+  IF_SCALED(i64 scale; i64 shift;)
 } Block;
 
 #define COPY_KERNEL(name)                                                  \
   KERNEL void name(GLOBAL u8* RESTRICT dst, GLOBAL const u8* RESTRICT src, \
-                   IF_SCALED(GLOBAL const u8* RESTRICT table, ) const Walk walk,  \
+                   TABLE_PARAMETER(RESTRICT) LARGE_PARAMETER(Walk) given_walk,        \
                    const Offsets offsets)
 
-// In a kernel, the factors of the element at (x, y) in a block.
-#define FACTORS(block, x, y) read_factors(IF_SCALED(table, ) &walk, block, x, y)
+// In a kernel: its walk, a block by its number, and the factors of the element at (x, y) in one.
+#define WALK POINTER_TO(given_walk)
+#define BLOCK(number) locate(WALK, offsets, number)
+#define FACTORS(block, x, y) read_factors(TABLE_ARGUMENT WALK, block, x, y)
 
-INLINE Factors read_factors(IF_SCALED(GLOBAL const u8* table, ) const Walk* walk, Block block,
-                            i64 x, i64 y) {
+INLINE Factors read_factors(TABLE_PARAMETER() CONSTANT Walk* walk, Block block, i64 x, i64 y) {
   Factors factors = {0, 0};
 #if WORK_WIDTH
   const i64 scale = block.scale + x * walk->x.scale_stride + y * walk->y.scale_stride;
@@ -79,7 +85,7 @@ INLINE u32 take_digit(Block* block, u32* number, Digit digit) {
   return index;
 }
 
-INLINE Block locate(const Walk* walk, Offsets offsets, u32 number) {
+INLINE Block locate(CONSTANT Walk* walk, Offsets offsets, u32 number) {
   Block block;
   block.dst = offsets.dst + walk->dst_offset;
   block.src = offsets.src + walk->src_offset;

@@ -11,7 +11,7 @@ MOST_ELEMENTS = 1 << 30
 
 
 def most_digits(is_scaled: bool) -> int:
-    """As many as let the struct fit OpenCL's 1024 bytes of arguments."""
+    """As many as keep a kernel's arguments within 1024 bytes."""
     return 20 if is_scaled else 32
 
 

@@ -132,24 +132,27 @@ class TreeConverter {
     Operand src, dst;
     if (!read_operand(leaf, src, call_)) return false;
     const Scalar scalar = src.type.scalar;
-    const bool is_cast = floats_ && scalar >= Scalar::Float32 && scalar <= Scalar::E5m2fnuz;
-    if (floats_ && scalar > Scalar::E5m2fnuz && scalar != Scalar::Complex64 &&
-        scalar != Scalar::Complex128) {
-      return false;  // it may be a float of some other sort
-    }
+    const bool is_float = scalar >= Scalar::Float32 && scalar <= Scalar::E5m2fnuz;
+    const bool is_cast = is_float && floats_;
+    const CastOptions options = is_float ? options_ : CastOptions{};
+    const bool is_complex = scalar == Scalar::Complex64 || scalar == Scalar::Complex128;
+    // It may be a float of some other sort.
+    if ((floats_ || options_.saturate) && scalar > Scalar::E5m2fnuz && !is_complex) return false;
+    // It may be a counter, such as an optimiser's step, which is worth a warning.
+    if (is_cast && src.ndim == 0 && floats_->type.size < 4) return false;
     dst.dtype = (is_cast ? *floats_ : src).dtype, dst.type = (is_cast ? *floats_ : src).type;
     dst.ndim = src.ndim;
     for (int i = 0; i < src.ndim; ++i) dst.shape[i] = src.shape[i];
     int order[NPY_MAXDIMS];
     order_like(src, order);
-    if (!is_plain_cast(dst, src, Casting::Unsafe, options_) || !make_dense(dst, order) ||
+    if (!is_plain_cast(dst, src, Casting::Unsafe, options) || !make_dense(dst, order) ||
         !can_make(kind_, dst.type, call_)) {
       return false;
     }
     SmallVector<Axis> axes;
     start_axes(dst, axes);
     broadcast(src, &Axis::src, axes);
-    batch_.add(axes, src.type, dst.type, options_, nullptr, src.data);
+    batch_.add(axes, src.type, dst.type, options, nullptr, src.data);
     const auto identity = reinterpret_cast<std::uintptr_t>(leaf);  // an empty one may be tied too
     spans_.push_back(src.count() ? span_of(src) : Span{identity, identity + 1});
     leaves_.push_back({place, dst.dtype});
@@ -284,7 +287,7 @@ PyObject* to_if_plain(PyObject* const* args, Call& call) {
   Kind kind;
   const bool casts = args[1] != Py_None;
   if ((casts && !read_dtype(args[1], floats)) || !PyBool_Check(args[2]) ||
-      !read_kind(args[3], kind)) {
+      !read_kind(args[3], kind) || !is_sequence(args[4]) || Py_SIZE(args[4])) {
     return nullptr;
   }
   return TreeConverter(casts ? &floats : nullptr, {args[2] == Py_True, false}, kind, call)
@@ -297,15 +300,15 @@ bool copy_tree_if_plain(PyObject* const* args, Call& call) {
   };
   Casting casting;
   CastOptions options;
-  return read_casting(args[2], casting) && read_options(args[3], args[4], options) &&
-         is_number(args[5]) && is_number(args[6]) &&
+  return (is_mapping(args[0]) || is_sequence(args[0])) && read_casting(args[2], casting) &&
+         read_options(args[3], args[4], options) && is_number(args[5]) && is_number(args[6]) &&
          TreeCopier(casting, options, args[5], args[6], call).copy(args[0], args[1]);
 }
 
 }  // namespace
 
 void bind_trees(nb::module_& module) {
-  add_function<to_if_plain, 4>(module, "to_if_plain");
+  add_function<to_if_plain, 5>(module, "to_if_plain");
   add_function<copy_tree_if_plain, 7>(module, "copy_tree_if_plain");
 }
 

@@ -10,6 +10,7 @@ import torch
 from support.calls import (
     REAL_DTYPES,
     is_in_torch,
+    layout_of,
     maybe_tensor,
     pick,
     random_array,
@@ -44,7 +45,7 @@ def native_stack(
 
 
 def native_to(tree, dtype=None, saturate=False, kind=None):
-    return _native.to_if_plain(tree, dtype, saturate, kind)
+    return _native.to_if_plain(tree, dtype, saturate, kind, ())
 
 
 def native_copyto(dst, src, casting="same_kind", scale=None, shift=None):
@@ -85,7 +86,7 @@ def paired(model, tree):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_stack_agrees_with_numpy(seed):
+def test_stack_agrees_with_numpy_and_the_general_path(general, seed):
     rng = np.random.default_rng(seed)
     for case in range(100):
         shape, count = random_shape(rng, 500), int(pick(rng, [1, 2, 3, 9]))
@@ -97,6 +98,8 @@ def test_stack_agrees_with_numpy(seed):
 
         result = native_stack(items, random_name(rng, target), list(axes), **given, kind=kind)
         assert type(result) is CLASSES[kind], case
+        theirs = general.stack(items, target, axes=axes, **given, kind=kind)
+        assert layout_of(result) == layout_of(theirs), case
         result = as_numpy(result)
         assert (result.dtype, result.flags.c_contiguous) == (target, True), case
         stacked = np.stack(arrays, dtype=source).transpose(axes)
@@ -104,28 +107,35 @@ def test_stack_agrees_with_numpy(seed):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_to_agrees_with_numpy(seed):
+def test_to_agrees_with_numpy_and_the_general_path(general, seed):
     rng = np.random.default_rng(seed)
     for case in range(40):
         count, kind = int(rng.integers(1, 12)), pick(rng, [*CLASSES])
         dtypes = [d for d in ENGINE_DTYPES if d not in NARROW_DTYPES]
         dtypes = dtypes if kind == "torch" else [random_dtype(rng, dtypes) for _ in range(9)]
         arrays = [
-            random_array(rng, random_shape(rng, 3000), pick(rng, dtypes))[0] for _ in range(count)
+            random_array(rng, random_shape(rng, 3000) or (1,), pick(rng, dtypes))[0]
+            for _ in range(count)
         ]
         build, dtype, saturate = random_tree(rng, count), pick(rng, [None, *FLOATS]), case % 3 == 0
         tree = build(maybe_tensor(rng, array) for array in arrays)
 
-        results = paired(build(map(range, range(count))), native_to(tree, dtype, saturate, kind))
+        model = build(map(range, range(count)))
+        results = paired(model, native_to(tree, dtype, saturate, kind))
+        theirs = paired(model, general.to(tree, None, dtype, saturate=saturate, kind=kind))
         for i, array in enumerate(arrays):
             assert type(results[i]) is CLASSES[kind], case
             result = as_numpy(results[i])
-            is_cast = dtype is not None and "float" in array.dtype.name
-            assert result.dtype == (dtype if is_cast else array.dtype), case
+            is_float = "float" in array.dtype.name
+            assert result.dtype == (dtype if is_float and dtype is not None else array.dtype), case
             assert result.ctypes.data % 64 == 0
             order = memory_order("K", array.shape, array.strides, "to")
             assert result.transpose(order).flags.c_contiguous, case
-            assert_same_values(result, expected_cast(array, result.dtype, saturate), case)
+            assert_same_values(
+                result, expected_cast(array, result.dtype, saturate and is_float), case
+            )
+            assert layout_of(results[i]) == layout_of(theirs[i]), case
+            assert as_numpy(theirs[i]).tobytes() == result.tobytes(), case
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -260,29 +270,31 @@ def test_batches_leak_no_reference():
 
 
 ADDED_MEMORY = """
-import sys, numpy as np, restride as rs
+import numpy as np, restride as rs
 from restride._core import _native
 
-def peak():
-    with open("/proc/self/status") as status:
-        return next(int(line.split()[1]) for line in status if line.startswith("VmHWM"))
+def status(field):
+    with open("/proc/self/status") as lines:
+        return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024
+
+def added(call):
+    with open("/proc/self/clear_refs", "w") as file:
+        file.write("5")  # resets the peak
+    before = status("VmRSS")
+    kept.append(call())
+    print((status("VmHWM") - before) / len(rows))
 
 rows = list(np.ones((300_000, 8), "float32"))
 slots = list(np.ones((300_000, 8), "float64"))
-parts = tuple(zip(slots, rows))
-rs.stack, rs.to
-before = peak()
-result = eval(sys.argv[1])
-print((peak() - before) * 1024 / len(rows))
+parts, kept = tuple(zip(slots, rows)), [rs.stack, rs.to]
+added(lambda: _native.copy_together(parts, False, False))
+added(lambda: rs.stack(rows))
+added(lambda: rs.copyto(slots, rows))
+added(lambda: rs.to(rows))
 """
 
 
-@pytest.mark.parametrize(
-    ("call", "most_bytes"),
-    [
-        ("_native.copy_together(parts, False, False)", 40),
-    ],
-)
-def test_tiny_rows_take_little_memory(call, most_bytes):
+def test_tiny_rows_take_little_memory():
     """For each row of 32 bytes, `np.stack` takes about 200, and so does a loop of `astype`."""
-    assert float(subprocess.check_output([sys.executable, "-c", ADDED_MEMORY, call])) < most_bytes
+    found = subprocess.check_output([sys.executable, "-c", ADDED_MEMORY]).split()
+    assert (np.array(found, float) < [40, 100, 150, 300]).all(), found

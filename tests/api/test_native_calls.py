@@ -1,6 +1,5 @@
 """The native path of `convert` and `copyto`, against the general one and against NumPy."""
 
-import importlib
 import math
 import sys
 import tracemalloc
@@ -37,15 +36,6 @@ def native_copyto(
     dst, src, casting="same_kind", scale=None, shift=None, saturate=False, rounding="trunc"
 ):
     return _native.copy_if_plain(dst, src, casting, saturate, rounding, scale, shift)
-
-
-@pytest.fixture
-def general(monkeypatch):
-    """The public functions, without their native path."""
-    module = importlib.import_module("restride._api.convert")
-    monkeypatch.setattr(module, "convert_if_plain", lambda *arguments: None)
-    monkeypatch.setattr(module, "copy_if_plain", lambda *arguments: False)
-    return rs
 
 
 @pytest.mark.parametrize("seed", range(4))

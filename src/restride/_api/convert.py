@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from restride._core._native import convert_if_plain, copy_if_plain
+from restride._core._native import convert_if_plain, copy_if_plain, copy_tree_if_plain
 from restride._core.cast import Casting, Rounding, check_casting
 from restride._core.layout import Order
 from restride._runtime.event import DONE, Event
@@ -79,8 +79,10 @@ def copyto(
     host memory that other code can reach is finished with first. `borrow=True` skips that, as a
     promise to leave such memory alone until the event is done.
     """
-    if stream is None and non_blocking is False and borrow is False:  # noqa: SIM102
+    if stream is None and non_blocking is False and borrow is False:
         if copy_if_plain(dst, src, casting, saturate, rounding, scale, shift):
+            return DONE
+        if copy_tree_if_plain(dst, src, casting, saturate, rounding, scale, shift):
             return DONE
     general = _any_array()
     check_casting(casting, "copyto")

@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 import restride._tensor  # noqa: F401  (it defines the class of the result)
+from restride._api.native import blocks_on_host
 from restride._copy.allocation import allocate_result, check_plain_bytes
 from restride._copy.collate import collate
 from restride._copy.description import Call, device_of, read_call, read_cast
 from restride._copy.export import hand_over
 from restride._copy.run import with_queue
 from restride._copy.single import needs_numpy, new_copy
+from restride._core._native import stack_if_plain
 from restride._core.cast import Cast, Rounding
 from restride._core.dtypes import DType, is_engine_dtype
 from restride._core.layout import normalize_axes
@@ -49,6 +51,10 @@ def stack(
     else beside them. With a `kind`, it is that framework's array. The other options are those of
     `Tensor.to`.
     """
+    if blocks_on_host(device, stream, non_blocking, borrow):
+        stacked = stack_if_plain(arrays, dtype, axes, scale, shift, saturate, rounding, kind)
+        if stacked is not None:
+            return stacked
     cast = read_cast("stack", dtype, scale, shift, saturate, rounding)
     call = read_call("stack", stream, non_blocking, borrow)
     items = _read_items(arrays)

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from restride._api.any_array import read_pair
+from restride._api.native import blocks_on_host
 from restride._copy.aliases import find_ties, identity_of, tied_view
 from restride._copy.allocation import check_plain_bytes
 from restride._copy.batch import copy_all, new_copies
 from restride._copy.description import Call, Copy, device_of, read_call, read_cast
 from restride._copy.export import export, hand_over
 from restride._copy.single import describe, describe_result, new_copy, source_for
-from restride._core._native import TensorBase
+from restride._core._native import TensorBase, to_if_plain
 from restride._core.cast import NO_CAST, Cast
 from restride._core.dtypes import DType
 from restride._core.errors import NotAnArrayError
@@ -61,6 +62,10 @@ def to(
 
     The other options are those of `copyto`. A non-blocking download lands in pinned memory.
     """
+    if blocks_on_host(device, stream, non_blocking, borrow):
+        converted = to_if_plain(tree, dtype, saturate, kind, keep)
+        if converted is not None:
+            return converted
     cast = read_cast("to", dtype, saturate=saturate)
     call = read_call("to", stream, non_blocking, borrow)
     device = None if device is None else usable_device(device, "to")

@@ -57,7 +57,9 @@ def copy_tree_if_plain(
     shift: object,
     /,
 ) -> bool: ...
-def to_if_plain(tree: object, dtype: object, saturate: object, kind: object, /) -> Any: ...
+def to_if_plain(
+    tree: object, dtype: object, saturate: object, kind: object, keep: object, /
+) -> Any: ...
 def stack_if_plain(
     arrays: object,
     dtype: object,

@@ -1,0 +1,9 @@
+"""Which calls on batches and trees may try the native path."""
+
+from restride._runtime.device import CPU
+
+
+def blocks_on_host(device: object, stream: object, non_blocking: object, borrow: object) -> bool:
+    """Whether, given host arrays, the call would block and leave its results on the host."""
+    is_host = device is None or device is CPU or (type(device) is str and device == "cpu")
+    return is_host and stream is None and non_blocking is False and borrow is False

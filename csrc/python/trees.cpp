@@ -57,6 +57,8 @@ class TreeConverter {
 
   PyObject* convert(PyObject* tree) {
     PyObject* const root = call_.keep(PyTuple_Pack(1, tree));
+    const Size count = is_mapping(tree) || is_sequence(tree) ? PyObject_Length(tree) : 1;
+    batch_.reserve(count), leaves_.reserve(count), spans_.reserve(count);  // enough, if it is flat
     if (!read({root, nullptr, 0}, tree, 0) || !are_apart(spans_)) return nullptr;
     spans_ = std::vector<Span>();
     for (size_t i = 0; i < leaves_.size(); ++i) {

@@ -40,7 +40,7 @@ class DriverError(RuntimeError):
 
 class Memory(NamedTuple):
     buffer: Buffer
-    address: int = 0  # where the device's memory has addresses
+    address: int = 0  # of pinned memory, and of device memory if that has addresses
     array: Bytes | None = None  # pinned memory, as the host sees it
 
 
@@ -68,25 +68,25 @@ class Queues(Protocol):
         """A command that does nothing."""
 
     def hold(self, queue: Queue) -> Callable[[], None]:
-        """Stalls the queue until some thread calls the result."""
+        """Stalls the queue until some thread calls the result, perhaps more than once."""
 
     def follow(self, queue: Queue, fence: Fence, owner: "Queues") -> bool:
         """Stalls the queue until `owner`'s fence is done. False if the driver cannot do that."""
 
     def poll(self, fence: Fence) -> bool:
-        """Whether the command is done. Raises its error if it failed."""
+        """Whether the command is done. Raises `DriverError` if it failed."""
 
     def wait(self, fence: Fence) -> None:
         """Blocks, without the GIL, until the command is done or has failed. It never raises."""
 
 
 class Backend(Queues, Protocol):
-    """One open device with memory of its own."""
+    """One open device with memory of its own. A class that inherits this gets the defaults."""
 
-    dlpack_type: int  # DLPack's number for its memory, and never one of the host's
     capacity: int  # bytes
-    is_cpu: bool  # then it reads pageable memory as fast as pinned, and as asynchronously
-    has_consumers: bool  # other libraries can queue work on its memory: see `sharing.py`
+    dlpack_type: int = 12  # DLPack's number for its memory, never the host's; 12 is "another"
+    is_cpu: bool = False  # then it is a `CpuBackend`, and reads pageable memory as well as pinned
+    has_consumers: bool = False  # other libraries can queue work on its memory: see `sharing.py`
 
     def allocate(self, nbytes: int, is_pinned: bool) -> Memory:
         """Device memory, or pinned host memory, aligned to 64 bytes. Raises MemoryError."""
@@ -96,9 +96,11 @@ class Backend(Queues, Protocol):
 
     def record_consumers(self) -> Fence | None:
         """A fence after all that other libraries have queued here, or None if that is over."""
+        return None
 
     def is_page_locked(self, address: int, nbytes: int) -> bool:
         """Whether another library has pinned all of this host memory for the driver."""
+        return False
 
     def upload(self, queue: Queue, dst: Buffer, offset: int, src: Bytes) -> Fence: ...
 
@@ -106,6 +108,7 @@ class Backend(Queues, Protocol):
 
     def can_read(self, other: "Backend") -> bool:
         """Whether `copy` takes a source on `other`. If not, the bytes go through the host."""
+        return other is self
 
     def copy(
         self,

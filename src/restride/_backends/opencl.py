@@ -118,11 +118,10 @@ class _Kernel(NamedTuple):
 _backlogs = Backlogs()
 
 
-class OpenCL:
+class OpenCL(Backend):
     """Every command is flushed: a driver may otherwise sit on it while its fence is polled."""
 
     dlpack_type = 4
-    has_consumers = False  # no other library has our context
 
     def __init__(self, context: Any) -> None:
         self.context = context
@@ -167,12 +166,6 @@ class OpenCL:
             with _allocating:
                 mapping.release(self._mapping_queue).wait()
         memory.buffer.release()
-
-    def record_consumers(self) -> None:
-        return None
-
-    def is_page_locked(self, address: int, nbytes: int) -> bool:
-        return False
 
     # Queues
 

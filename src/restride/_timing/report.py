@@ -2,12 +2,18 @@
 
 import html
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from rich.cells import cell_len
 
-from restride._timing.results import Comparison, Timing
+from restride._timing.measurement import (
+    Measurement,
+    Result,
+    measurements_of,
+    ratio_between,
+    verdict_on,
+)
 from restride._timing.statistics import FEWEST_SAMPLES, Estimate
 
 _UNITS = (("s", 1.0), ("ms", 1e-3), ("us", 1e-6), ("ns", 1e-9))
@@ -26,7 +32,7 @@ class _Report(NamedTuple):
     lines: list[str]
 
 
-def as_text(result: Timing | Comparison) -> str:
+def as_text(result: Result) -> str:
     rows, lines = _report(result)
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     table = []
@@ -37,7 +43,7 @@ def as_text(result: Timing | Comparison) -> str:
     return "\n".join([*table, "", *lines])
 
 
-def as_html(result: Timing | Comparison) -> str:
+def as_html(result: Result) -> str:
     (headings, *rows), lines = _report(result)
 
     def row(tag: str, cells: list[str]) -> str:
@@ -67,10 +73,10 @@ def _digits(value: float) -> str:
     return f"{value:.{max(0, 3 - whole)}f}"
 
 
-def _report(result: Timing | Comparison) -> _Report:
-    timings = [result] if isinstance(result, Timing) else list(result.values())
+def _report(result: Result) -> _Report:
+    timings = measurements_of(result)
     names = labels([timing.name for timing in timings])
-    columns: dict[str, Callable[[Timing], str | None]] = {
+    columns: dict[str, Callable[[Measurement], str | None]] = {
         "": lambda t: names[t.name],
         "wall": lambda t: duration(t.wall),
         "95% interval": lambda t: _interval(t.interval),
@@ -82,7 +88,7 @@ def _report(result: Timing | Comparison) -> _Report:
     }
     cells = {heading: list(map(cell, timings)) for heading, cell in columns.items()}
     shown = [[heading, *(c or "-" for c in own)] for heading, own in cells.items() if any(own)]
-    lines = [*_verdicts(result, names), ""] if isinstance(result, Comparison) else []
+    lines = [] if isinstance(result, Measurement) else [*_verdicts(result, names), ""]
     # What holds for all is said once.
     remarks = [list(_remarks(timing)) for timing in timings]
     for remark in dict.fromkeys(remark for own in remarks for remark in own):
@@ -112,24 +118,24 @@ def _interval(interval: Estimate) -> str:
     return f"{_digits(interval.low / size)} to {_digits(interval.high / size)} {unit}"
 
 
-def _verdicts(comparison: Comparison, names: dict[str, str]) -> Iterator[str]:
+def _verdicts(comparison: Mapping[str, Measurement], names: dict[str, str]) -> Iterator[str]:
     baseline, *others = comparison
     for name in others:
-        ratio, verdict = comparison.ratio(name, baseline), comparison.verdict(name, baseline)
+        ratio = ratio_between(comparison[name], comparison[baseline])
         interval = (
             "too few rounds"
             if ratio.high == math.inf
             else f"{_factor(ratio.low)} to {_factor(ratio.high)}"
         )
         quotient = f"{names[name]} / {names[baseline]}"
-        yield f"{quotient} = {_factor(ratio.estimate)} ({interval}): {verdict}"
+        yield f"{quotient} = {_factor(ratio.estimate)} ({interval}): {verdict_on(ratio)}"
 
 
 def _factor(ratio: float) -> str:
     return f"{ratio:.3f}" if 0.1 <= ratio < 10 else _digits(ratio)
 
 
-def _remarks(timing: Timing) -> Iterator[str]:
+def _remarks(timing: Measurement) -> Iterator[str]:
     count = len(timing.samples)
     yield (
         f"{_some(count, 'sample')} of {_some(timing.batch, 'call')}"

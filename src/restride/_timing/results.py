@@ -1,32 +1,22 @@
-"""What `timeit` and `compare` return. Every figure is worked out from the samples."""
+"""What `timeit` and `compare` return."""
 
 import dataclasses
 import os
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from statistics import median
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from restride._core.version import __version__
 from restride._runtime.engine import get_num_threads
 from restride._runtime.machine import describe_machine
-from restride._timing.statistics import Estimate, median_of_series, ratio_of
+from restride._timing.measurement import Measurement, Verdict, ratio_between, verdict_on
+from restride._timing.measurement import Sample as Sample  # pickles look for it here
+from restride._timing.statistics import Estimate
 
-Stop: TypeAlias = Literal["precision", "max_time", "rounds", "give_up"]
-Verdict: TypeAlias = Literal["faster", "slower", "cannot tell"]
 Path: TypeAlias = str | os.PathLike[str]
 
 _LIBRARIES = ("numpy", "torch", "jax", "cupy", "mlx.core", "pyopencl")
-_SMALLEST_DIFFERENCE = 1.001  # the timer's own cost is about as large
-
-
-class Sample(NamedTuple):
-    """Seconds for one call: the mean of a batch."""
-
-    wall: float
-    enqueue: float
-    device: float | None
 
 
 class _Printed:
@@ -51,59 +41,15 @@ class _Printed:
 
 
 @dataclass(frozen=True, repr=False)
-class Timing(_Printed):
+class Timing(_Printed, Measurement):
     """The times of one function, in seconds for a call. Nothing has been subtracted."""
-
-    name: str
-    samples: tuple[Sample, ...]
-    first: float  # the first call, which is in no sample
-    batch: int  # calls in a sample
-    warmup: int  # calls between the first and the samples
-    overhead: float  # the timer's own part of `wall`
-    waited_for: tuple[str, ...]
-    stopped: Stop
-    notes: tuple[str, ...]
-    nbytes: int | None
-    cold: bool
-    machine: Mapping[str, Any]
-
-    @property
-    def wall(self) -> float:
-        """The median time until the work has ended."""
-        return median(sample.wall for sample in self.samples)
-
-    @property
-    def enqueue(self) -> float:
-        """The median time until the function has returned."""
-        return median(sample.enqueue for sample in self.samples)
-
-    @property
-    def device(self) -> float | None:
-        """The median time on the device's own clock, if events gave it for most samples."""
-        known = [sample.device for sample in self.samples if sample.device is not None]
-        return median(known) if 2 * len(known) > len(self.samples) else None
-
-    @property
-    def best(self) -> float:
-        """The shortest `wall` of any sample."""
-        return min(sample.wall for sample in self.samples)
-
-    @property
-    def interval(self) -> Estimate:
-        """`wall` as `estimate`, with `low` and `high` at 95%."""
-        return median_of_series([sample.wall for sample in self.samples])
-
-    @property
-    def bandwidth(self) -> float | None:
-        """Bytes a second, if `nbytes` was given."""
-        return None if self.nbytes is None else self.nbytes / self.wall
 
     @staticmethod
     def load(path: Path) -> "Timing":
         """Reads what `save` or `restride time --json` wrote."""
         from restride._timing.saved import load
 
-        return load(path, Timing)
+        return load(path, "Timing", Timing)[0]
 
 
 class Comparison(_Printed, Mapping[str, Timing]):
@@ -125,21 +71,18 @@ class Comparison(_Printed, Mapping[str, Timing]):
 
     def ratio(self, a: str, b: str) -> Estimate:
         """a's time over b's: round by round, with `low` and `high` at 95%."""
-        return ratio_of(*([sample.wall for sample in self[name].samples] for name in (a, b)))
+        return ratio_between(self[a], self[b])
 
     def verdict(self, a: str, b: str) -> Verdict:
         """Whether a is "faster" or "slower" than b, or "cannot tell"."""
-        ratio = self.ratio(a, b)
-        if ratio.low > _SMALLEST_DIFFERENCE:
-            return "slower"
-        return "faster" if ratio.high < 1 / _SMALLEST_DIFFERENCE else "cannot tell"
+        return verdict_on(self.ratio(a, b))
 
     @staticmethod
     def load(path: Path) -> "Comparison":
         """Reads what `save` or `restride time --json` wrote."""
         from restride._timing.saved import load
 
-        return load(path, Comparison)
+        return Comparison({timing.name: timing for timing in load(path, "Comparison", Timing)})
 
 
 def this_machine() -> dict[str, Any]:

@@ -9,8 +9,9 @@ from statistics import median
 from restride._timing.caches import Evictor
 from restride._timing.devices import Devices
 from restride._timing.lazy import lazy_libraries_in_use
+from restride._timing.measurement import Sample, Stop
 from restride._timing.options import Options
-from restride._timing.results import Sample, Stop, Timing, this_machine
+from restride._timing.results import Timing, this_machine
 from restride._timing.sampler import Sampler, now
 from restride._timing.statistics import balanced_orders, median_of_series, ratio_of
 

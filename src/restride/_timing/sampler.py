@@ -16,8 +16,8 @@ from restride._timing.lazy import (
     profiled_seconds,
     unfinished_jax_arrays,
 )
+from restride._timing.measurement import Sample
 from restride._timing.options import Options
-from restride._timing.results import Sample
 from restride._timing.stopwatch import Stopwatch
 
 _RESOLUTION = 1e-9  # a coarser clock may not tick at all, and ratios divide by a sample

@@ -6,7 +6,15 @@ import os
 from typing import Any, TypeVar, get_args
 
 from restride._files.atomic import atomic_output
-from restride._timing.results import Comparison, Path, Sample, Stop, Timing
+from restride._timing.measurement import (
+    Measurement,
+    Result,
+    Sample,
+    Stop,
+    measurements_of,
+    ratio_between,
+    verdict_on,
+)
 from restride._timing.statistics import Estimate
 
 FORMAT = "restride-timing"
@@ -14,11 +22,11 @@ FORMAT = "restride-timing"
 FORMAT_VERSION = 1
 _SHORTEST_SAMPLE = 1e-30  # ratios divide by it
 
-_Result = TypeVar("_Result", Timing, Comparison)
+_Timing = TypeVar("_Timing", bound=Measurement)
 
 
-def as_json(result: Timing | Comparison, **more: object) -> str:
-    timings = [result] if isinstance(result, Timing) else list(result.values())
+def as_json(result: Result, **more: object) -> str:
+    timings = measurements_of(result)
     document = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
@@ -26,17 +34,18 @@ def as_json(result: Timing | Comparison, **more: object) -> str:
         **more,
         "timings": list(map(_describe, timings)),
     }
-    if isinstance(result, Comparison):
+    if not isinstance(result, Measurement):
         baseline, *others = result
+        ratios = {name: ratio_between(result[name], result[baseline]) for name in others}
         document["ratios"] = [
-            {"name": name, "over": baseline, "verdict": result.verdict(name, baseline)}
-            | _describe_estimate(result.ratio(name, baseline))
-            for name in others
+            {"name": name, "over": baseline, "verdict": verdict_on(ratio)}
+            | _describe_estimate(ratio)
+            for name, ratio in ratios.items()
         ]
     return json.dumps(document, indent=2, allow_nan=False)
 
 
-def _describe(timing: Timing) -> dict[str, Any]:
+def _describe(timing: Measurement) -> dict[str, Any]:
     figures = ("name", "wall", "enqueue", "device", "best", "first", "overhead", "bandwidth")
     facts = ("nbytes", "cold", "batch", "warmup", "stopped", "waited_for", "notes")
     return {key: getattr(timing, key) for key in figures + facts} | {
@@ -49,7 +58,7 @@ def _describe_estimate(estimate: Estimate) -> dict[str, Any]:
     return {key: None if x == math.inf else x for key, x in estimate._asdict().items()}
 
 
-def save(result: Timing | Comparison, path: Path) -> None:
+def save(result: Result, path: str | os.PathLike[str]) -> None:
     content = f"{as_json(result)}\n".encode()
     with (
         atomic_output(os.fsdecode(path), len(content), overwrite=True) as descriptor,
@@ -58,8 +67,9 @@ def save(result: Timing | Comparison, path: Path) -> None:
         file.write(content)
 
 
-def load(path: Path, kind: type[_Result]) -> _Result:
-    opening = f"{kind.__name__}.load: {os.fsdecode(path)}"
+def load(path: str | os.PathLike[str], wanted: str, timing_type: type[_Timing]) -> list[_Timing]:
+    """The timings of a file, which must hold what is `wanted`: a "Timing" or a "Comparison"."""
+    opening = f"{wanted}.load: {os.fsdecode(path)}"
     cure = "pass a file from save() or `restride time --json`"
     with open(path, "rb") as file:
         try:
@@ -78,20 +88,19 @@ def load(path: Path, kind: type[_Result]) -> _Result:
         if version != FORMAT_VERSION:
             raise ValueError(f"'format_version' is {version!r:.40}")
         machine = _field(document, "machine", dict)
-        timings = [_read(entry, machine) for entry in _field(document, "timings", list)]
-        by_name = {timing.name: timing for timing in timings}
-        if not timings or len(by_name) < len(timings):
+        timings = [
+            _read(entry, machine, timing_type) for entry in _field(document, "timings", list)
+        ]
+        if not timings or len({timing.name for timing in timings}) < len(timings):
             raise ValueError("'timings' is empty or repeats a name")
     except ValueError as error:
         raise ValueError(f"{opening} is damaged: {error}; {cure}") from None
-    result = timings[0] if len(timings) == 1 else Comparison(by_name)
-    if not isinstance(result, kind):
-        found = type(result).__name__
+    if (found := "Timing" if len(timings) == 1 else "Comparison") != wanted:
         raise ValueError(f"{opening} holds a {found}; call {found}.load")
-    return result
+    return timings
 
 
-def _read(entry: object, machine: dict[str, Any]) -> Timing:
+def _read(entry: object, machine: dict[str, Any], timing_type: type[_Timing]) -> _Timing:
     columns = [_field(_field(entry, "samples", dict), key, list) for key in Sample._fields]
     if not columns[0] or len(set(map(len, columns))) > 1:
         raise ValueError("the lists of samples are empty or differ in length")
@@ -102,7 +111,7 @@ def _read(entry: object, machine: dict[str, Any]) -> Timing:
             raise ValueError(f"a sample is {[wall, enqueue, device]}")
     if (stopped := _field(entry, "stopped", str)) not in get_args(Stop):
         raise ValueError(f"'stopped' is {stopped!r}")
-    return Timing(
+    return timing_type(
         name=_field(entry, "name", str),
         samples=samples,
         first=_field(entry, "first", int, float),

@@ -21,8 +21,12 @@ Row = dict[str, Any]
 def measure_transfers(device: restride.Device, rounds: int) -> dict[str, Any]:
     import pyopencl as cl
 
-    context = context_of(device)
-    queue = cl.CommandQueue(context.backend.context)  # type: ignore[attr-defined]
+    from restride._backends.opencl import OpenCL
+
+    backend = context_of(device).backend
+    if not isinstance(backend, OpenCL):
+        raise RuntimeError(f"bench: {device} has no peer to be timed beside; use `restride time`")
+    queue = cl.CommandQueue(backend.context)
     rows = [*_large(device, queue, rounds), *_small(device, queue, rounds)]
     assert device._listing is not None
     report = {

@@ -1,7 +1,6 @@
 """JAX arrays."""
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import ml_dtypes
@@ -113,8 +112,7 @@ def _wrap_on_host(tensor: TensorBase, beside: Any) -> Any:
     is_committed = beside is not None and beside.committed
     array = _native.to_ndarray(tensor, False)
     if not array.flags.c_contiguous:  # only DLPack shares other orders, and it always commits
-        producer = _Producer(tensor, lambda stream: dlpack.capsule_of(tensor))
-        return jax.numpy.from_dlpack(producer, device=device)
+        return jax.numpy.from_dlpack(dlpack.Producer(tensor), device=device)
     with jax.default_device(device):
         return jax.device_put(array, device if is_committed else None, may_alias=True)
 
@@ -142,17 +140,4 @@ def _wrap_on_gpu(tensor: TensorBase, operation: str) -> Any:
             consumer_queue(tensor._storage, consumer, operation).record().wait()
         return capsule
 
-    return jax.numpy.from_dlpack(_Producer(tensor, export))
-
-
-class _Producer:
-    """Offers read-only memory in the legacy capsule that JAX asks for: JAX never writes."""
-
-    def __init__(self, tensor: TensorBase, export: Callable[[object], object]) -> None:
-        self._tensor, self._export = tensor, export
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return dlpack.device_of(self._tensor)
-
-    def __dlpack__(self, *, stream: object = None, **options: object) -> object:
-        return self._export(stream)
+    return jax.numpy.from_dlpack(dlpack.Producer(tensor, export))

@@ -190,3 +190,21 @@ def device_capsule(
     capsule = capsule_of(tensor, **flags)
     external.share(storage, queue, later_streams, operation)
     return capsule
+
+
+class Producer:
+    """For a `from_dlpack` that takes no bare capsule. It offers even read-only memory as legacy.
+
+    For device memory, `export` makes a capsule that is safe on the stream that it is given.
+    """
+
+    def __init__(
+        self, tensor: TensorBase, export: Callable[[object], object] | None = None
+    ) -> None:
+        self._tensor, self._export = tensor, export
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return device_of(self._tensor)
+
+    def __dlpack__(self, *, stream: object = None, **options: object) -> object:
+        return capsule_of(self._tensor) if self._export is None else self._export(stream)

@@ -14,9 +14,11 @@ if _typing.TYPE_CHECKING:
     from restride._api.copy_chunked import copy_chunked
     from restride._api.files import load, save
     from restride._api.prefetch import prefetch
+    from restride._api.quantize import dequantize, quantize
     from restride._api.stack import stack
     from restride._api.tensors import asarray, empty, view
     from restride._api.trees import to
+    from restride._quantize.quantized import Quantized
     from restride._runtime.device import Device, devices
     from restride._runtime.stream import Stream, synchronize
     from restride._tensor import Tensor
@@ -27,6 +29,7 @@ __all__ = [
     "Comparison",
     "Device",
     "Event",
+    "Quantized",
     "Stream",
     "Tensor",
     "Timing",
@@ -36,12 +39,14 @@ __all__ = [
     "convert_file",
     "copy_chunked",
     "copyto",
+    "dequantize",
     "devices",
     "empty",
     "get_num_threads",
     "load",
     "memory",
     "prefetch",
+    "quantize",
     "save",
     "set_num_threads",
     "stack",
@@ -55,6 +60,7 @@ __all__ = [
 _HOMES = {
     "Comparison": "_timing.results",
     "Device": "_runtime.device",
+    "Quantized": "_quantize.quantized",
     "Stream": "_runtime.stream",
     "Tensor": "_tensor",
     "Timing": "_timing.results",
@@ -62,10 +68,12 @@ _HOMES = {
     "compare": "_timing.api",
     "convert_file": "_api.convert_file",
     "copy_chunked": "_api.copy_chunked",
+    "dequantize": "_api.quantize",
     "devices": "_runtime.device",
     "empty": "_api.tensors",
     "load": "_api.files",
     "prefetch": "_api.prefetch",
+    "quantize": "_api.quantize",
     "save": "_api.files",
     "stack": "_api.stack",
     "synchronize": "_runtime.stream",

@@ -54,7 +54,13 @@ def encode(
     Where one scale covers the array (`block` is None, or it is nvfp4's global scale), a larger
     array can be encoded in pieces by passing its `largest_magnitude`.
     """
-    blocking = plan_encoding(x, scheme, block, operation)
+    return encode_as(plan_encoding(x, scheme, block, operation), x, operation, largest)
+
+
+def encode_as(
+    blocking: Blocking, x: NDArray[Any], operation: str, largest: float | None = None
+) -> Quantized:
+    scheme = blocking.scheme
     assert scheme.rule is not None
     data = _native.empty(blocking.data_shape, scheme.data_dtype, ())
     scales = global_scale = None
@@ -75,7 +81,7 @@ def encode(
             None if scales is None else scales.reshape(blocking.grid),
             1.0 if global_scale is None else float(global_scale),
             scheme.rule,
-            largest if block is None else None,
+            largest if blocking.block is None else None,
         )
         if findings and not (findings == Findings.NAN and scheme.keeps_nan):
             raise _refusal(x, scheme, operation)

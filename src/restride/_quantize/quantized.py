@@ -1,5 +1,6 @@
 """`Quantized`, and the checks that its parts agree."""
 
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -138,7 +139,7 @@ def read_parts(q: Quantized, operation: str) -> Parts:
     if (number := found.global_scale) is not None:
         if not (is_float(number.dtype) or number.dtype.kind in "iu"):
             raise TypeError(f"{operation}: global_scale must be a number, not {number.dtype}")
-        if number.size != 1:
+        if math.prod(number.shape) != 1:
             raise ValueError(
                 f"{operation}: global_scale must be one number, but has shape {number.shape}"
             )

@@ -10,6 +10,7 @@
 #include <mutex>
 #include <new>
 #include <unordered_map>
+#include <utility>
 
 #include "memory/block_cache.h"
 #include "memory/pages.h"
@@ -38,10 +39,11 @@ class Pool {
     std::unique_lock lock(mutex);
     auto block = contents == Contents::Untouched ? std::nullopt : cache_.take(bytes);
     const bool must_clear = block && contents == Contents::Zeroed;
-    if (!block) block = map(bytes);
+    const bool is_new = !block;
+    if (is_new) block = map(bytes, contents);
     if (!block) return nullptr;
     try {
-      in_use_.emplace(block->memory, *block);
+      in_use_.emplace(block->memory, InUse{*block, is_new});
     } catch (const std::bad_alloc&) {
       cache_.recall(*block);
       unmap(*block);
@@ -57,7 +59,15 @@ class Pool {
   size_t size_of(void* data) {
     const std::lock_guard lock(mutex);
     const auto found = in_use_.find(data);
-    return found == in_use_.end() ? 0 : found->second.used;
+    return found == in_use_.end() ? 0 : found->second.block.used;
+  }
+
+  size_t claim_untouched(void* data) {
+    const std::lock_guard lock(mutex);
+    const auto found = in_use_.find(data);
+    const bool is_untouched =
+        found != in_use_.end() && std::exchange(found->second.is_untouched, false);
+    return is_untouched ? found->second.block.used : 0;
   }
 
   // False if the block is not ours.
@@ -65,7 +75,7 @@ class Pool {
     std::unique_lock lock(mutex);
     const auto found = in_use_.find(data);
     if (found == in_use_.end()) return false;
-    const Cache::Block block = found->second;
+    const Cache::Block block = found->second.block;
     in_use_.erase(found);
     cache_.recall(block);
     if (may_keep && block.bytes <= idle_limit_ && keep(block)) return true;
@@ -82,6 +92,7 @@ class Pool {
   void trim() {
     const std::lock_guard lock(mutex);
     shrink_idle_to(0);
+    carver_.trim();
   }
 
   Stats stats() {
@@ -94,13 +105,20 @@ class Pool {
  private:
   using Cache = BlockCache<char*>;
 
+  struct InUse {
+    Cache::Block block;
+    bool is_untouched;
+  };
+
   static void unmap(const Cache::Block& block) { munmap(block.memory, block.bytes); }
 
-  std::optional<Cache::Block> map(size_t bytes) {
+  std::optional<Cache::Block> map(size_t bytes, Contents contents) {
     if (const auto outgrown = cache_.take_outgrown(bytes)) unmap(*outgrown);
-    Cache::Block block{pages::map(bytes), bytes, bytes};
+    char* const memory = contents == Contents::Untouched ? pages::map(bytes) : carver_.map(bytes);
+    Cache::Block block{memory, bytes, bytes};
     if (!block.memory) {
       shrink_idle_to(0);
+      carver_.trim();
       block.memory = pages::map(bytes);
       if (!block.memory) return std::nullopt;
     }
@@ -123,7 +141,8 @@ class Pool {
   }
 
   Cache cache_;
-  std::unordered_map<void*, Cache::Block> in_use_;
+  pages::Carver carver_;
+  std::unordered_map<void*, InUse> in_use_;
   size_t idle_limit_ = size_t{1} << 30;
 };
 
@@ -136,14 +155,30 @@ Pool* const pool = [] {
   return created;
 }();
 
+// It stands before each small block. Aligning by hand takes a third of the time of posix_memalign.
+struct SmallHeader {
+  void* from_malloc;
+  size_t bytes;
+};
+
+SmallHeader* header_of(void* block) { return static_cast<SmallHeader*>(block) - 1; }
+
+void* allocate_small(size_t bytes) {
+  char* const start = static_cast<char*>(std::malloc(sizeof(SmallHeader) + kAlignment + bytes));
+  if (!start) return nullptr;
+  char* block = start + sizeof(SmallHeader);
+  block += -reinterpret_cast<std::uintptr_t>(block) % kAlignment;
+  new (header_of(block)) SmallHeader{start, bytes};
+  return block;
+}
+
 void* allocate_block(size_t bytes, bool is_zeroed) {
   if (bytes > PTRDIFF_MAX) return nullptr;
   if (bytes >= kSmallestPooled) {
     return pool->allocate(round_up(bytes, kPage), is_zeroed ? Contents::Zeroed : Contents::Any);
   }
-  void* block = nullptr;
-  if (posix_memalign(&block, kAlignment, std::max<size_t>(bytes, 1)) != 0) return nullptr;
-  return is_zeroed ? std::memset(block, 0, bytes) : block;
+  void* const block = allocate_small(bytes);
+  return block && is_zeroed ? std::memset(block, 0, bytes) : block;
 }
 
 }  // namespace
@@ -155,23 +190,19 @@ void* allocate_zeroed(size_t bytes) noexcept { return allocate_block(bytes, true
 void* reallocate(void* block, size_t bytes) noexcept {
   void* moved = allocate(bytes);
   if (!moved || !block) return moved;
-  size_t kept = std::min(pool->size_of(block), bytes);
-  if (!pool->size_of(block)) {
-    // Only malloc knows how long its block is, so it brings the block to a known length.
-    kept = std::clamp<size_t>(bytes, 1, kSmallestPooled);
-    block = std::realloc(block, kept);
-    if (!block) {
-      release(moved);
-      return nullptr;
-    }
-  }
-  std::memcpy(moved, block, kept);
+  const size_t pooled = pool->size_of(block);
+  std::memcpy(moved, block, std::min(pooled ? pooled : header_of(block)->bytes, bytes));
   release(block);
   return moved;
 }
 
 void release(void* block) noexcept {
-  if (!is_aligned(block, kPage) || !pool->release(block, true)) std::free(block);
+  if (!block || (is_aligned(block, kPage) && pool->release(block, true))) return;
+  std::free(header_of(block)->from_malloc);
+}
+
+size_t claim_untouched(void* block) noexcept {
+  return is_aligned(block, kPage) ? pool->claim_untouched(block) : 0;
 }
 
 void* allocate_unpooled(size_t bytes) noexcept {

@@ -13,6 +13,9 @@ void* allocate_zeroed(std::size_t bytes) noexcept;
 void* reallocate(void* block, std::size_t bytes) noexcept;
 void release(void* block) noexcept;
 
+// If `block` is new from the system, and this is the first to ask, its size. Otherwise zero.
+std::size_t claim_untouched(void* block) noexcept;
+
 // Fresh pages that count in `stats`, but go straight back to the system.
 void* allocate_unpooled(std::size_t bytes) noexcept;
 void release_unpooled(void* block) noexcept;

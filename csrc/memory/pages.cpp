@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 namespace restride::pages {
 namespace {
@@ -45,6 +46,13 @@ void drop(char* data, size_t bytes) noexcept {
   if (bytes >= head + size()) madvise(data + head, (bytes - head) / size() * size(), MADV_DONTNEED);
 }
 
+void populate([[maybe_unused]] char* data, [[maybe_unused]] size_t bytes) noexcept {
+#ifdef __linux__
+  constexpr int kPopulateWrite = 23;  // older headers lack it, and kernels before 5.14 refuse it
+  madvise(data, bytes, kPopulateWrite);
+#endif
+}
+
 void clear(char* data, size_t bytes) noexcept {
 #ifdef __linux__
   // A vast array of zeros may be used sparsely, and then calloc would never have touched it.
@@ -60,6 +68,24 @@ void clear(char* data, size_t bytes) noexcept {
   }
 #endif
   std::memset(data, 0, bytes);
+}
+
+char* Carver::map(size_t bytes) noexcept {
+  // A smaller block is not worth clearing a huge page for, and a larger one's end hardly counts.
+  constexpr size_t kSmallest = kHuge / 4, kLargest = 16 * kHuge, kRegion = 2 * kLargest;
+  if (bytes < kSmallest || bytes > kLargest || bytes % kHuge == 0) return pages::map(bytes);
+  if (bytes > left_) {
+    trim();
+    next_ = pages::map(kRegion);
+    if (!next_) return pages::map(bytes);
+    left_ = kRegion;
+  }
+  left_ -= bytes;
+  return std::exchange(next_, next_ + bytes);
+}
+
+void Carver::trim() noexcept {
+  if (left_) munmap(next_, std::exchange(left_, 0));
 }
 
 }  // namespace restride::pages

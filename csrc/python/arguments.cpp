@@ -198,8 +198,7 @@ bool Scaling::Table::read(PyObject* factor, double neutral, Scalar working, Size
     if (!many) return false;
   }
   char* const table = many ? many.get() : few;
-  const Copy copy(filling, given.type, type, {}, settings);
-  run_without_gil_if_long(copy.traffic(), [&] { copy.run(table, given.data); });
+  run(Copy(filling, given.type, type, {}, settings), table, given.data);
   values = table;
   return true;
 }

@@ -76,13 +76,14 @@ void Batch::run_range(size_t first, size_t last, Size least, Size most,
       copy.emplace(axes, shared.from, shared.to, shared.options, chosen);
       planned = &shared;
     }
+    fault_in(part.dst, shared.count * shared.to.size, chosen);
     shared.options.factor_size
         ? copy->run(part.dst, part.src, factors_[i].first, factors_[i].second)
         : copy->run(part.dst, part.src);
   }
 }
 
-void Batch::run() const {
+void Batch::run(char* filled) const {
   Settings whole = settings;
   Tuning& tuning = whole.tuning;
   const auto lower = [](Size& limit) { limit = std::min(limit, kLongCopy); };
@@ -91,6 +92,7 @@ void Batch::run() const {
   const Size shares = traffic_ / std::max<Size>(1, tuning.thread_share);
   const int threads = shares > 1 ? int(std::min<Size>(shares, usable_threads(whole))) : 1;
   run_without_gil_if_long(traffic_, [&] {
+    if (filled) fault_in(filled, written_, whole);
     if (threads == 1) return run_range(0, size(), 1, kAny, whole);
     // A thread takes whole parts, but for those that would keep the other threads waiting.
     const Size large = std::max({traffic_ / (8 * threads), 2 * tuning.thread_share, Size{1}});

@@ -21,8 +21,9 @@ class Batch {
   Size dst_bytes(size_t part) const;
   void set_dst(size_t part, char* dst) { parts_[part].dst = dst; }
 
-  // No destination may overlap another array, unless its own copy is in place.
-  void run() const;
+  // No destination may overlap another array, unless its own copy is in place. `filled` is the
+  // start of one block that the parts fill between them, if there is one.
+  void run(char* filled = nullptr) const;
 
  private:
   struct Shared {

@@ -1,4 +1,4 @@
-// What the functions that copy have in common: how they are called, and how they run.
+// How the functions that copy are called.
 //
 // They are plain CPython functions: nanobind's dispatch would cost as much as a small copy. And no
 // destructor here touches Python. During exit, taking the GIL back ends a daemon thread by
@@ -11,8 +11,6 @@
 #include "python/bindings.h"
 
 namespace restride::python {
-
-constexpr Size kLongCopy = 32 << 10;  // bytes of traffic that are worth releasing the GIL for
 
 // Thrown when a Python error is set.
 struct Raised {};
@@ -44,20 +42,6 @@ class Call {
   PyObject* few_[kFew];
   std::vector<PyObject*> more_;
 };
-
-template <class Work>
-void run_without_gil_if_long(Size traffic, Work work) {
-  if (traffic < kLongCopy) return work();
-  PyThreadState* const state = PyEval_SaveThread();
-  bool is_out_of_memory = false;
-  try {
-    work();
-  } catch (const std::bad_alloc&) {
-    is_out_of_memory = true;
-  }
-  PyEval_RestoreThread(state);
-  if (is_out_of_memory) throw std::bad_alloc();
-}
 
 // A result is a truth value, or a borrowed reference. Null stands for None.
 inline PyObject* as_result(bool value) { return Py_NewRef(value ? Py_True : Py_False); }

@@ -9,11 +9,6 @@ namespace {
 // Above this, it pays to let Python find out whether two arrays really overlap.
 constexpr Size kLargestTemporary = 256 << 10;
 
-void run(const Copy& copy, char* dst, const char* src, const Scaling& scaling) {
-  run_without_gil_if_long(copy.traffic(),
-                          [&] { copy.run(dst, src, scaling.scale(), scaling.shift()); });
-}
-
 bool transpose(Operand& array, PyObject* axes) {
   int permutation[NPY_MAXDIMS];
   if (!read_permutation(axes, array.ndim, permutation)) return false;
@@ -53,7 +48,8 @@ PyObject* convert_if_plain(PyObject* const* args, Call& call) {
   if (!result) return nullptr;
   call.keep(result);
   if (dst.count())
-    run(Copy(axes, src.type, dst.type, options, settings), dst.data, src.data, scaling);
+    run(Copy(axes, src.type, dst.type, options, settings), dst.data, src.data, scaling.scale(),
+        scaling.shift());
   return result;
 }
 
@@ -71,8 +67,9 @@ bool copy_by_detour(const Operand& dst, const Operand& src, SmallVector<Axis>& a
     axis.dst = stride;
     stride *= axis.extent;
   }
-  run(Copy(axes, src.type, dst.type, options, settings), temporary.get(), src.data, scaling);
-  run(Copy(back, dst.type, dst.type, {}, settings), dst.data, temporary.get(), {});
+  run(Copy(axes, src.type, dst.type, options, settings), temporary.get(), src.data, scaling.scale(),
+      scaling.shift());
+  run(Copy(back, dst.type, dst.type, {}, settings), dst.data, temporary.get());
   return true;
 }
 
@@ -93,7 +90,7 @@ bool copy_if_plain(PyObject* const* args, Call& call) {
     const Copy copy(axes, src.type, dst.type, options, settings);
     if (!has_distinct_destination(copy.layout())) return false;
     if (!written.meets(span_of(src)) || is_in_place(copy.layout(), dst.data, src.data)) {
-      run(copy, dst.data, src.data, scaling);
+      run(copy, dst.data, src.data, scaling.scale(), scaling.shift());
     } else if (!copy_by_detour(dst, src, axes, options, scaling)) {
       return false;
     }

@@ -55,8 +55,7 @@ struct Vetted {
   // False if it is empty.
   bool run() const {
     if (dst.nbytes() == 0) return false;
-    const Copy copy = plan();
-    run_without_gil_if_long(copy.traffic(), [&] { copy.run(dst.data, src.data, scale, shift); });
+    python::run(plan(), dst.data, src.data, scale, shift);
     return true;
   }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "python/call.h"
+#include "python/run.h"
 
 namespace restride::python {
 

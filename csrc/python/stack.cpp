@@ -84,13 +84,10 @@ PyObject* stack_if_plain(PyObject* const* args, Call& call) {
   PyObject* const result = is_interleaved && !apart ? nullptr : new_result(kind, dst);
   if (!result) return nullptr;
   call.keep(result);
-  for (Size i = 0; i < count; ++i)
-    batch.set_dst(i, (apart ? apart.get() : dst.data) + i * across.dst);
-  batch.run();
-  if (apart) {
-    const Copy copy(whole, dst.type, dst.type, {}, settings);
-    run_without_gil_if_long(copy.traffic(), [&] { copy.run(dst.data, apart.get()); });
-  }
+  char* const slots = apart ? apart.get() : dst.data;
+  for (Size i = 0; i < count; ++i) batch.set_dst(i, slots + i * across.dst);
+  batch.run(slots);
+  if (apart) run(Copy(whole, dst.type, dst.type, {}, settings), dst.data, slots);
   return result;
 }
 

@@ -38,6 +38,35 @@ def test_the_pool_is_bounded_and_can_be_trimmed():
     """)
 
 
+def test_middling_results_lie_end_to_end_and_outlive_their_neighbours():
+    run_python("""
+    import numpy as np, restride as rs
+    size, cpu = 1_200_128, rs.Device("cpu")
+    results = [rs.convert(np.full(size, i, "uint8")) for i in range(80)]
+    gaps = np.diff([result.ctypes.data for result in results])
+    assert np.mean((size <= gaps) & (gaps < size + 65536)) > 0.9  # so they share huge pages
+    del results[::2]
+    cpu.trim()
+    others = [rs.convert(np.full(size, 255, "uint8")) for _ in range(40)]
+    assert [(r.min(), r.max()) for r in results] == [(i, i) for i in range(1, 80, 2)]
+    del results, others
+    cpu.trim()
+    assert cpu.memory_stats().reserved == 0
+    """)
+
+
+def test_memory_that_is_hardly_written_stays_unused():
+    run_python("""
+    import numpy as np, restride as rs
+    def resident():
+        return int(open("/proc/self/statm").read().split()[1])
+    vast = rs.empty(1 << 30, "uint8").numpy()
+    before = resident()
+    rs.copyto(vast[: 1 << 20], np.ones(1, "uint8"))
+    assert resident() - before < 4096
+    """)
+
+
 def test_live_results_never_share_a_block():
     rng = np.random.default_rng(0)
     live = {}

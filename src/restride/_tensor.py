@@ -77,7 +77,8 @@ class Tensor(TensorBase):
 
     def transpose(self, axes: Sequence[int] | None = None) -> "Tensor":
         """A view with its axes in the order `axes`, or reversed."""
-        axes = range(self.ndim)[::-1] if axes is None else axes
+        if axes is None:
+            return as_result(relaid(self, self.shape[::-1], self.strides[::-1]))
         return as_result(transposed(self, normalize_axes(axes, self.ndim, "transpose")))
 
     def reshape(self, shape: int | Sequence[int]) -> "Tensor":

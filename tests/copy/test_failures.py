@@ -108,6 +108,22 @@ def test_a_stream_waits_only_for_events(device):
         rs.Stream(device).wait(rs.Stream(device))
 
 
+def test_an_overwrite_that_the_driver_refuses_mends_nothing(accelerator, monkeypatch):
+    def refuse(*arguments):
+        raise DriverError("no")
+
+    tensor, fire, event = spoiled(accelerator, rs.Stream(accelerator))
+    fire()
+    with pytest.raises(RuntimeError, match=FAILED):
+        event.wait()
+    with monkeypatch.context() as patch:
+        patch.setattr(context_of(accelerator).backend, "upload", refuse)
+        with pytest.raises(RuntimeError, match="refused"):
+            rs.copyto(tensor, np.zeros(256, "i4"))
+    with pytest.raises(RuntimeError, match=FAILED):
+        tensor.wait()
+
+
 def test_only_an_overwrite_that_happens_mends_a_tensor(device):
     tensor, fire, event = spoiled(device, rs.Stream(device))
     fire()

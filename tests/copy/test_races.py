@@ -85,6 +85,60 @@ def test_an_export_during_the_call_still_counts(device, gate, monkeypatch):
     assert distinct(target) == {1}
 
 
+@pytest.mark.parametrize("pinned", [False, True])
+def test_an_export_during_a_download_still_counts(device, gate, monkeypatch, pinned):
+    host = rs.empty(256, "i4", pinned_for=device if pinned else None)
+    rs.copyto(host, -1)
+    source, queue, exported = filled(device, 1), queue_of(device), []
+    submit = type(queue).submit
+
+    def export_first(*arguments, **options):  # as another thread might
+        exported.append(exported[0] if exported else host.numpy())
+        return submit(*arguments, **options)
+
+    gate(device)
+    monkeypatch.setattr(type(queue), "submit", export_first)
+    rs.copyto(host, source, non_blocking=True)
+    assert set(exported[0].tolist()) == {1}
+
+
+@pytest.mark.parametrize("call", ["stack", "tree", "to"])
+def test_every_blocking_call_is_over_when_it_returns(accelerator, gate, call):
+    rows = [np.ones(8, "i4")[::-1]] * 3
+    stalled = gate(accelerator)
+    result = {
+        "stack": lambda: rs.stack(rows, device=accelerator),
+        "tree": lambda: rs.to([row.copy() for row in rows], accelerator)[0],
+        "to": lambda: rs.view(rows[0]).to(accelerator),
+    }[call]()
+    assert (stalled.is_closed, result.is_ready) == (False, True)
+
+
+def test_a_blocking_copy_on_the_host_follows_its_stream(gate):
+    stream, source = rs.Stream("cpu"), filled("cpu", 1)
+    for dst, src in ((np.zeros(256, "i4"), source), ([np.zeros(256, "i4")], [source])):
+        stalled = gate(stream)
+        rs.copyto(dst, src, stream=stream)
+        assert not stalled.is_closed
+
+
+def test_a_blocking_write_on_the_host_waits_for_queued_reads(device, gate):
+    host = filled("cpu", 1)
+    gate(device)
+    result = host.to(device, non_blocking=True)
+    rs.copyto(host, 2)
+    assert distinct(result) == {1}
+
+
+def test_the_sources_stream_answers_for_a_copy_between_devices(accelerators, gate):
+    here, there = accelerators
+    stream, source = rs.Stream(here), filled(here, 1)
+    gate(there)
+    result = source.to(there, stream=stream, non_blocking=True)
+    stream.synchronize()
+    assert result.is_ready
+
+
 @pytest.mark.parametrize("where", ["pinned", "device"])
 def test_a_dropped_source_is_not_reused_early(device, gate, where):
     def make(value):

@@ -7,7 +7,15 @@ from restride._copy import bundles, host
 from restride._copy.aliases import identity_of, overlapping, span_of
 from restride._copy.allocation import allocate, allocate_result
 from restride._copy.description import Call, Copy, device_of
-from restride._copy.run import issue, may_defer, queue_on, run, warn_of_blocking, with_queue
+from restride._copy.run import (
+    is_exposed,
+    issue,
+    may_defer,
+    queue_on,
+    run,
+    warn_of_blocking,
+    with_queue,
+)
 from restride._core._native import TensorBase
 from restride._core.cast import Cast, CastOptions
 from restride._core.dtypes import DType, is_engine_dtype
@@ -79,9 +87,7 @@ def _issue_planned(
     for index, copy in enumerate(copies):
         if index not in taken:
             # Each view of foreign memory has a storage of its own, so nothing else orders them.
-            is_alias = (
-                index in ordered and copy.dst._storage.is_host and copy.dst._storage.is_reachable
-            )
+            is_alias = index in ordered and is_exposed(copy)
             events.append(issue(copy, call._replace(non_blocking=False) if is_alias else call))
     for bundle in together:
         events += _issue_bundle(bundle, [copies[index] for index in bundle.starts], call)

@@ -9,6 +9,7 @@ from restride._core._native import TensorBase
 from restride._core.cast import NO_CAST, Cast, cast_options
 from restride._core.dtypes import as_dtype
 from restride._core.factors import NEUTRAL, as_array
+from restride._core.views import part_of
 from restride._interop.readers import read
 from restride._interop.request import ArrayOrTensor, Request
 from restride._runtime.device import CPU, Device
@@ -22,6 +23,10 @@ class Copy(NamedTuple):
     src: TensorBase
     cast: Cast = NO_CAST
     is_new: bool = False  # dst overlaps nothing, and has no bytes worth keeping
+
+    def part(self, where: tuple[slice, ...]) -> "Copy":
+        dst, src, cast, is_new = self
+        return Copy(part_of(dst, where), part_of(src, where), cast.part(where), is_new)
 
 
 class Call(NamedTuple):

@@ -63,6 +63,7 @@ class Plan(NamedTuple):
     payload: Payload
     src_strides: Shape | None  # for the payload's shape, if the source is broadcast
     casts_first: bool
+    uses_host_memory: bool  # a device reads or writes the host's array itself
 
     def __str__(self) -> str:
         shape, _, dtype, order, nbytes = self.payload
@@ -125,7 +126,9 @@ def plan_copy(
         elif route == "download":  # the gaps in a record may be fields that a view leaves out
             is_dst &= host_memory != "staged" and is_plain(target)
         chosen = _crossing_steps(route, is_src, is_dst, before, after)
-    return Plan(tuple(chosen), payload, None if src_shape == compact == shape else steps, is_first)
+    broadcast = None if src_shape == compact == shape else steps
+    is_direct = (route == "upload" and is_src) or (route == "download" and is_dst)
+    return Plan(tuple(chosen), payload, broadcast, is_first, is_direct)
 
 
 def _local_steps(

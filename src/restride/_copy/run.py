@@ -7,7 +7,7 @@ from typing import Any
 from restride._copy import allocation
 from restride._copy.aliases import span_of
 from restride._copy.description import Call, Copy, device_of
-from restride._copy.plan import HostMemory, Route, plan_copy
+from restride._copy.plan import HostMemory, Plan, Route, plan_copy
 from restride._copy.steps import Execution, table_written
 from restride._core._native import TensorBase, unguarded_ndarray
 from restride._core.cast import Cast
@@ -20,7 +20,6 @@ from restride._runtime.device import CPU, HOST_QUEUE, Device, context_of
 from restride._runtime.event import DONE, Event
 from restride._runtime.locking import in_turn
 from restride._runtime.queue import CommandQueue, keep_failed
-from restride._runtime.storage import Storage
 from restride._runtime.stream import default_streams, queue_of
 
 _NOT_WORTH_A_THREAD = 256 << 10  # bytes that the caller packs faster than it could delegate
@@ -58,8 +57,7 @@ def run(
     call: Call,
 ) -> Event:
     """`issue_all(work, call)` as one step among threads. A blocking call then waits for it."""
-    reads, writes = [x._storage for x in srcs], [x._storage for x in dsts]
-    event = in_turn(reads, writes, call.operation, issue_all, work, call)
+    event = in_turn(srcs, dsts, call.operation, issue_all, work, call)
     if not call.non_blocking:
         event.wait()
     return event
@@ -88,46 +86,27 @@ def _replaces_all(copy: Copy) -> bool:
 
 
 def _issue(copy: Copy, call: Call) -> Event:
-    (dst, src, cast, is_new), operation = copy, call.operation
+    (dst, src, cast, _), operation = copy, call.operation
     target, source = dst._storage, src._storage
     to, origin = device_of(dst, operation), device_of(src, operation)
     devices = (origin if to is CPU else to), (to if origin is CPU else origin)
     queue = queue_on(devices[0], call)
     queues = queue, queue if devices[0] is devices[1] else queue_on(devices[1], call)
     is_deferred = may_defer(copy, call)
-    execution, host_memory = Execution(call, devices, queues), "staged"
-
-    if to is origin:
-        route: Route = "host" if to is CPU else "within"
-    elif to is not CPU and origin is not CPU:
-        route = "peer" if context_of(to).backend.can_read(context_of(origin).backend) else "relay"
-    else:
-        route = "download" if to is CPU else "upload"
-        if to is CPU and call.non_blocking and not is_deferred:
-            warn_of_blocking(operation)
-        host_memory = _host_memory(dst if to is CPU else src, copy, queue, call, is_deferred)
-    plan = plan_copy(
-        (dst.shape, dst.strides, dst.dtype),
-        (src.shape, src.strides, src.dtype),
-        route,
-        host_memory,
-        cast.options.saturate,
-        tuple([factor.shape for factor in cast.factors]),
-        to is origin and not is_new and _overlaps(dst, src),
-    )
+    if call.non_blocking and not is_deferred and to is CPU and origin is not CPU:
+        warn_of_blocking(operation)
+    plan = plan_of(copy, call, to, origin)
 
     if target.external_streams or source.external_streams:
         external.follow_others((target, source), list(dict.fromkeys(queues)), operation)
     if cast.factors:
         cast = tabulated(cast, src.dtype, dst.dtype, origin if plan.casts_first else to, call)
         copy = copy._replace(cast=cast)
-    if is_deferred:
-        execution.is_host_queued = route != "upload" or not _is_quick(copy, plan.payload.nbytes)
-    elif route == "host" and queue is call.stream:
+    if queue is call.stream and to is origin is CPU and not is_deferred:
         queue.newest._finish()
-    elif host_memory != "staged" and all(step.dst != "staging" for step in plan.steps):
-        execution.waits_for_driver = _is_exposed(target) or _is_exposed(source)
-    event = execution.perform(plan, copy)
+    is_host_queued = is_deferred and (to is CPU or not _is_quick(copy, plan.payload.nbytes))
+    lends = not is_deferred and plan.uses_host_memory and is_exposed(copy)
+    event = Execution(plan, operation, devices, queues, is_host_queued, lends).perform(copy)
 
     if queues[1] is call.stream and queues[1] is not queue:
         event = queues[1].join(event)
@@ -142,15 +121,33 @@ def _issue(copy: Copy, call: Call) -> Event:
     return event
 
 
+def plan_of(copy: Copy, call: Call, to: Device, origin: Device) -> Plan:
+    """Asks the devices for their traits, and the planner for the steps. It queues nothing."""
+    dst, src, cast, is_new = copy
+    host_memory: HostMemory = "staged"
+    if to is origin:
+        route: Route = "host" if to is CPU else "within"
+    elif to is CPU or origin is CPU:
+        route = "download" if to is CPU else "upload"
+        host_memory = _host_memory(copy, call, queue_on(origin if to is CPU else to, call))
+    else:
+        route = "peer" if context_of(to).backend.can_read(context_of(origin).backend) else "relay"
+    layouts = (dst.shape, dst.strides, dst.dtype), (src.shape, src.strides, src.dtype)
+    shapes = tuple(factor.shape for factor in cast.factors) if cast.factors else ()
+    overlaps = to is origin and not is_new and _overlaps(dst, src)
+    return plan_copy(*layouts, route, host_memory, cast.options.saturate, shapes, overlaps)
+
+
 def may_defer(copy: Copy, call: Call) -> bool:
     """Whether the copy's host memory may still be in use when the call returns."""
-    if not call.non_blocking or copy.dst.dtype.hasobject:
-        return False
-    return call.borrow or not (_is_exposed(copy.dst._storage) or _is_exposed(copy.src._storage))
+    is_allowed = call.non_blocking and (call.borrow or not is_exposed(copy))
+    return is_allowed and not copy.dst.dtype.hasobject
 
 
-def _is_exposed(storage: Storage) -> bool:
-    return storage.is_host and storage.is_reachable
+def is_exposed(copy: Copy) -> bool:
+    """Whether it touches host memory that others can reach."""
+    target, source = copy.dst._storage, copy.src._storage
+    return (source.is_host and source.is_reachable) or (target.is_host and target.is_reachable)
 
 
 def _is_quick(copy: Copy, nbytes: int) -> bool:
@@ -159,14 +156,13 @@ def _is_quick(copy: Copy, nbytes: int) -> bool:
     return nbytes <= _NOT_WORTH_A_THREAD and is_at_hand
 
 
-def _host_memory(
-    array: TensorBase, copy: Copy, queue: Any, call: Call, is_deferred: bool
-) -> HostMemory:
+def _host_memory(copy: Copy, call: Call, queue: Any) -> HostMemory:
     """Whether the device may use the host's side of a transfer itself."""
+    array = copy.src if copy.src._storage.is_host else copy.dst
     storage, backend = array._storage, queue.backend
     # An upload that must not wait needs a private copy. But an idle CPU device takes a large array
     # in the time that the host would need to make one.
-    if call.non_blocking and not is_deferred and array is copy.src:
+    if call.non_blocking and array is copy.src and not call.borrow and storage.is_reachable:
         is_large = backend.is_cpu and array.nbytes > allocation.CHUNK_BYTES
         is_idle = is_large and queue.newest.is_done and copy.dst._storage.is_ready
         return "readable" if is_idle and storage.is_ready else "staged"

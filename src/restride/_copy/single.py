@@ -65,7 +65,7 @@ def describe(
         raise ValueError(f"{operation}: dst is read-only; copy into a writable array")
     _check_layouts(shape, target.strides, dtype.itemsize, source.shape, operation)
     if needs_numpy(source.dtype, dtype, cast, casting, operation):
-        source = _cast_with_numpy(source, dtype, device_of(target, operation), cast, call, True)
+        source = _cast_with_numpy(source, dtype, device_of(target, operation), cast, call, casting)
     return Copy(target, source, cast)
 
 
@@ -76,7 +76,7 @@ def describe_result(
     dtype = cast.target_for(src.dtype)
     cast = cast.fitted(src.dtype, dtype, src.shape, call.operation)
     if needs_numpy(src.dtype, dtype, cast, "unsafe", call.operation):
-        src = _cast_with_numpy(src, dtype, to, cast, call, False)
+        src = _cast_with_numpy(src, dtype, to, cast, call, None)
         dtype = src.dtype  # NumPy has filled in what "U" or "datetime64" leaves open
     return src, dtype, cast
 
@@ -106,9 +106,9 @@ def needs_numpy(source: DType, target: DType, cast: Cast, casting: str, operatio
 
 
 def _cast_with_numpy(
-    src: TensorBase, dtype: DType, to: Device, cast: Cast, call: Call, is_given: bool
+    src: TensorBase, dtype: DType, to: Device, cast: Cast, call: Call, casting: Any
 ) -> TensorBase:
-    """On the host, and apart from the destination, since NumPy may give up halfway."""
+    """Apart from the destination, since NumPy may give up halfway. A new one has no `casting`."""
     operation, what = call.operation, f"the cast from {src.dtype} to {dtype} is NumPy's"
     if not src._storage.is_host and to is not CPU:
         raise TypeError(
@@ -125,14 +125,14 @@ def _cast_with_numpy(
     def converted() -> Any:
         once: Any = (*(slice(None) if step else slice(1) for step in src.strides), ...)
         array = host.settled(src, False)[once]
-        if not is_given:
+        if casting is None:
             return array.astype(dtype)
         # Unlike `astype`, this refuses a destination such as "m8" that leaves its unit open.
-        np.copyto(result := np.zeros_like(array, dtype), array, "unsafe")
+        np.copyto(result := np.zeros_like(array, dtype), array, casting)
         return result
 
     try:
-        result = in_turn((src._storage,), (), operation, converted)
+        result = in_turn((src,), (), operation, converted)
     except (ValueError, TypeError, OverflowError, RuntimeError) as error:
         error.add_note(f"{operation} was casting from {src.dtype} to {dtype}, and wrote nothing")
         raise

@@ -2,20 +2,20 @@
 
 import functools
 from collections import deque
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from restride._backends.contract import BUFFER_ALIGNMENT, Backend, DriverError, Placement, Program
 from restride._backends.cpu import HOST
 from restride._copy import allocation, host
-from restride._copy.description import Call, Copy
+from restride._copy.description import Copy
 from restride._copy.plan import Plan, Step
 from restride._core import _native
 from restride._core._native import TensorBase
 from restride._core.cast import NO_CAST, CastOptions
 from restride._core.layout import Shape
-from restride._core.views import part_of, relaid
+from restride._core.views import relaid
 from restride._runtime.device import Device
 from restride._runtime.event import DONE, Event
 from restride._runtime.queue import CommandQueue, refusal
@@ -23,21 +23,19 @@ from restride._runtime.queue import CommandQueue, refusal
 _BYTE = np.dtype(np.uint8)
 
 
-class Execution:
+class Execution(NamedTuple):
     """Each side has a device and a queue. The host's side of a transfer has those of the other."""
 
-    __slots__ = ("call", "devices", "is_host_queued", "plan", "queues", "waits_for_driver")
+    plan: Plan
+    operation: str
+    devices: tuple[Device, Device]  # dst's, then src's
+    queues: tuple[CommandQueue, CommandQueue]
+    is_host_queued: bool  # or else the caller's thread performs the host's steps
+    lends: bool  # the driver gets host memory that others can reach, only until the call returns
 
-    def __init__(
-        self, call: Call, devices: tuple[Device, Device], queues: tuple[CommandQueue, CommandQueue]
-    ) -> None:
-        self.call, self.devices, self.queues = call, devices, queues  # dst's, then src's
-        self.is_host_queued = False  # or else the caller's thread performs the host's steps
-        self.waits_for_driver = False  # when that uses host memory which others can reach
-
-    def perform(self, plan: Plan, copy: Copy) -> Event:
+    def perform(self, copy: Copy) -> Event:
         """Returns the event of the last step."""
-        self.plan, payload, (dst, src, cast, is_new) = plan, plan.payload, copy
+        plan, payload, (dst, src, cast, is_new) = self.plan, self.plan.payload, copy
         if plan.src_strides is not None:
             src = relaid(src, payload.shape, plan.src_strides)
         steps, event = iter(plan.steps), DONE
@@ -51,28 +49,14 @@ class Execution:
 
     def _scratch(self, is_at_source: bool) -> TensorBase:
         shape, strides, dtype, order, _ = self.plan.payload
-        device = self.devices[is_at_source]
-        return relaid(
-            allocation.allocate(shape, dtype, order, device, self.call.operation), shape, strides
-        )
+        dense = allocation.allocate(shape, dtype, order, self.devices[is_at_source], self.operation)
+        return relaid(dense, shape, strides)
 
     def _staged(self, fill: Step, drain: Step, whole: Copy) -> Event:
         """A few slots of staging, which the chunks take in turn. Each orders its own accesses."""
-        payload, queue, operation = self.plan.payload, self.queues[0], self.call.operation
+        payload, queue, operation = self.plan.payload, self.queues[0], self.operation
         size = min(payload.nbytes, max(allocation.CHUNK_BYTES, payload.dtype.itemsize))
-        chunks = (
-            [whole]
-            if size == payload.nbytes
-            else (
-                Copy(
-                    part_of(whole.dst, where),
-                    part_of(whole.src, where),
-                    whole.cast.part(where),
-                    whole.is_new,
-                )
-                for where in payload.chunks(size)
-            )
-        )
+        chunks = [whole] if size == payload.nbytes else map(whole.part, payload.chunks(size))
         # The caller unpacks one chunk while the next ones arrive.
         lag = allocation.SLOTS - 1 if drain.name == "unpack" and not self.is_host_queued else 0
         slots: list[Any] = []
@@ -90,7 +74,7 @@ class Execution:
             event = self._step(drain, filled.popleft())
         if event is not DONE:
             if drain.name == "unpack":  # the stream answers for its helper's work too
-                event = queue.join(event)
+                event = queue.submit(queue.backend.record, (), whole.dst._storage, None)
             queue.count_staging(event, size * len(slots))
         return event
 
@@ -118,7 +102,7 @@ class Execution:
             target.settle(True)
             host.move(copy)
             return DONE
-        if self.waits_for_driver and name != "launch":
+        if self.lends and name != "launch":
             return _submit_and_outlast(queue, command, arguments, copy)
         event: Event = queue.submit(command, arguments, target, source, cast, after)
         return event

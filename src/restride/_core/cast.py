@@ -12,6 +12,7 @@ from restride._core.views import part_of, relaid, transposed
 
 Casting: TypeAlias = Literal["no", "equiv", "safe", "same_kind", "unsafe"]
 Rounding: TypeAlias = Literal["trunc", "nearest"]
+_CASTINGS = get_args(Casting)
 
 
 class CastOptions(NamedTuple):
@@ -69,6 +70,8 @@ NO_CAST = Cast()
 
 
 def cast_options(saturate: object, rounding: object, operation: str) -> CastOptions:
+    if saturate is False and type(rounding) is str and rounding == "trunc":
+        return NO_CAST.options
     if not isinstance(saturate, bool | np.bool_):
         raise TypeError(f"{operation}: saturate must be True or False, not {saturate!r}")
     _check_choice("rounding", rounding, ("trunc", "nearest"), operation)
@@ -76,7 +79,7 @@ def cast_options(saturate: object, rounding: object, operation: str) -> CastOpti
 
 
 def check_casting(casting: object, operation: str) -> None:
-    _check_choice("casting", casting, get_args(Casting), operation)
+    _check_choice("casting", casting, _CASTINGS, operation)
 
 
 def check_cast(source: DType, target: DType, casting: Any, operation: str) -> None:

@@ -73,4 +73,4 @@ class Event:
         return f"<restride.Event: {state}>"
 
 
-DONE = Event()
+DONE: Event = Event()

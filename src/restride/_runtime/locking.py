@@ -16,7 +16,9 @@ import os
 import threading
 import time
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeAlias, TypeVar
+
+from restride._core._native import TensorBase
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -78,61 +80,55 @@ os.register_at_fork(after_in_child=_lock.release)
 # Turns
 
 
-class _Turn(NamedTuple):
-    thread: int
-    reads: Collection[Any]
-    writes: Collection[Any]
-
-
-_turns: dict[object, _Turn] = {}  # oldest first. Each change to it is one atomic step.
+_Tensors: TypeAlias = Collection[TensorBase]
+# Each call's thread, and what it reads and writes, oldest first. Each change is one atomic step.
+_turns: dict[object, tuple[int, _Tensors, _Tensors]] = {}
 
 
 def in_turn(
-    reads: Collection[Any],
-    writes: Collection[Any],
-    operation: str,
-    work: Callable[..., _Result],
-    *arguments: Any,
+    reads: _Tensors, writes: _Tensors, operation: str, work: Callable[..., _Result], *arguments: Any
 ) -> _Result:
-    """Calls `work` once no earlier call writes these storages, or reads the ones in `writes`.
+    """Calls `work` once no older call writes these tensors' storages, or reads one that it writes.
 
     So the steps of two calls never interleave. A call waits only for older ones, which rules out
     a deadlock. Its turn ends when its steps are queued; from then on `Pending` orders them.
     """
-    key, turn = object(), _Turn(threading.get_ident(), reads, writes)
+    key = object()
     try:
-        _turns[key] = turn
+        _turns[key] = threading.get_ident(), reads, writes
         if len(_turns) > 1:
-            _wait_for_older(key, turn, operation)
+            _wait_for_older(key, _storages(reads), _storages(writes), operation)
         return work(*arguments)
     finally:
         _turns.pop(key, None)
 
 
-def _wait_for_older(own_key: object, own: _Turn, operation: str) -> None:
-    reads, writes, older, is_nested = set(own.reads), set(own.writes), [], False
-    for key, turn in _turns.copy().items():
-        if key is own_key:
+def _wait_for_older(own: object, reads: set[Any], writes: set[Any], operation: str) -> None:
+    older, is_nested = [], False
+    for key, (thread, its_reads, its_writes) in _turns.copy().items():
+        if key is own:
             break
-        is_nested |= turn.thread == own.thread
-        if writes.isdisjoint(turn.reads) and (reads | writes).isdisjoint(turn.writes):
-            continue
-        if is_nested:  # this is the interrupted call, or may be waiting for it
-            raise _interruption_error(operation)
-        older.append(key)
+        is_nested |= thread == threading.get_ident()
+        if writes & _storages(its_reads) or (reads | writes) & _storages(its_writes):
+            if is_nested:  # this is the interrupted call, or may be waiting for it
+                raise _interruption_error(operation)
+            older.append(key)
     wait_until(lambda: _turns.keys().isdisjoint(older))
+
+
+def _storages(tensors: _Tensors) -> set[Any]:
+    return {tensor._storage for tensor in tensors}
 
 
 def is_inside_a_call() -> bool:
     """Whether other threads may be waiting for this one."""
-    thread = threading.get_ident()
-    return _holder == thread or thread in [turn.thread for turn in _turns.copy().values()]
+    return threading.get_ident() in (_holder, *(turn[0] for turn in _turns.copy().values()))
 
 
 def abandon_other_turns() -> list[Any]:
     """In a forked child. Returns the storages that the parent's other threads were writing."""
-    keys = [key for key, turn in _turns.items() if turn.thread != threading.get_ident()]
-    return [storage for key in keys for storage in _turns.pop(key).writes]
+    keys = [key for key, turn in _turns.items() if turn[0] != threading.get_ident()]
+    return [storage for key in keys for storage in _storages(_turns.pop(key)[2])]
 
 
 def _interruption_error(operation: str) -> RuntimeError:

@@ -1,6 +1,7 @@
 #include "python/arguments.h"
 
 #include <nanobind/stl/vector.h>
+#include <numpy/arrayscalars.h>
 
 #include <array>
 #include <cstring>
@@ -8,7 +9,7 @@
 namespace restride::python {
 namespace {
 
-constexpr const char* kCastings[] = {"same_kind", "unsafe", "safe"};
+constexpr const char* kCastings[] = {"same_kind", "unsafe", "safe", "equiv", "no"};
 constexpr const char* kRoundings[] = {"trunc", "nearest"};
 constexpr const char* kKinds[] = {"tensor", "numpy", "torch"};
 constexpr const char* kOrders[] = {"C", "F", "K"};
@@ -36,14 +37,59 @@ int index_of_word(PyObject* word) {
 }
 
 bool read_integer(PyObject* object, long long& value) {
-  if (!PyLong_CheckExact(object) && !PyBool_Check(object)) {
-    if (!PyArray_IsScalar(object, Long)) return false;  // what `np.argsort` gives
-    value = *reinterpret_cast<const npy_long*>(object + 1);
-    return true;
-  }
+  if (!PyLong_CheckExact(object) && !PyBool_Check(object)) return false;
   int overflows;
   value = PyLong_AsLongLongAndOverflow(object, &overflows);
   return !overflows;
+}
+
+// Also NumPy's integers, such as `np.argsort` gives.
+bool read_axis(PyObject* axes, int index, long long& axis) {
+  if (PyArray_CheckExact(axes)) {
+    axis = *static_cast<npy_long*>(PyArray_GETPTR1(reinterpret_cast<PyArrayObject*>(axes), index));
+    return true;
+  }
+  PyObject* const item = PySequence_Fast_GET_ITEM(axes, index);
+  if (read_integer(item, axis)) return true;
+  if (!PyArray_IsScalar(item, Long)) return false;
+  axis = PyArrayScalar_VAL(item, Long);
+  return true;
+}
+
+// -1 for anything that `read_axis` cannot index.
+Size count_axes(PyObject* axes) {
+  if (PyTuple_CheckExact(axes) || PyList_CheckExact(axes)) return Py_SIZE(axes);
+  auto* const array = reinterpret_cast<PyArrayObject*>(axes);
+  const bool is_plain = PyArray_CheckExact(axes) && PyArray_NDIM(array) == 1 &&
+                        PyArray_TYPE(array) == NPY_LONG && PyArray_ISBEHAVED_RO(array);
+  return is_plain ? PyArray_DIM(array, 0) : -1;
+}
+
+// A number, or a flat list of them, as the array that NumPy makes of it. Others stay as they are.
+PyObject* numbers_as_array(PyObject* object, Call& call) {
+  const auto is_number = [](PyObject* item) {
+    long long whole;
+    return PyFloat_CheckExact(item) || read_integer(item, whole) ||
+           PyArray_IsScalar(item, Number) || PyArray_IsScalar(item, Bool);
+  };
+  if (PyArray_CheckExact(object)) return object;
+  const bool is_list = PyList_CheckExact(object) || PyTuple_CheckExact(object);
+  PyObject** const items = is_list ? PySequence_Fast_ITEMS(object) : &object;
+  const bool are_numbers = std::all_of(items, items + (is_list ? Py_SIZE(object) : 1), is_number);
+  return are_numbers ? call.keep(PyArray_FROM_O(object)) : object;
+}
+
+// As in NumPy, a Python number has a kind but no width.
+bool fits(PyObject* number, ElementType type) {
+  long long whole = 0;
+  if (!PyFloat_CheckExact(number) && !(PyLong_CheckExact(number) && read_integer(number, whole))) {
+    return false;
+  }
+  if (type.scalar >= Scalar::Float32) return type.scalar != Scalar::Bytes;
+  if (type.scalar == Scalar::Bool || PyFloat_CheckExact(number)) return false;
+  const bool is_signed = PyDataType_ISSIGNED(dtype_of(type.scalar));
+  if (whole < 0 && !is_signed) return false;
+  return type.size == 8 || (whole < 0 ? ~whole : whole) >> (8 * type.size - is_signed) == 0;
 }
 
 bool is_real(ElementType type) { return type.scalar < Scalar::Complex64; }
@@ -87,12 +133,11 @@ bool read_dtype(PyObject* spec, Operand& array) {
 }
 
 bool read_permutation(PyObject* axes, int ndim, int* permutation) {
-  if ((!PyTuple_CheckExact(axes) && !PyList_CheckExact(axes)) || Py_SIZE(axes) != ndim)
-    return false;
+  if (count_axes(axes) != ndim) return false;
   std::uint64_t seen = 0;
   for (int i = 0; i < ndim; ++i) {
     long long axis;
-    if (!read_integer(PySequence_Fast_GET_ITEM(axes, i), axis)) return false;
+    if (!read_axis(axes, i, axis)) return false;
     if (axis < 0) axis += ndim;
     if (axis < 0 || axis >= ndim || seen >> axis & 1) return false;
     seen |= std::uint64_t{1} << axis;
@@ -124,7 +169,8 @@ void order_like(const Operand& source, int* axes) {
 
 bool is_plain_cast(const Operand& dst, const Operand& src, Casting casting, CastOptions options) {
   if (src.type.scalar != Scalar::Bytes && dst.type.scalar != Scalar::Bytes) {
-    return is_cast_allowed[int(casting)][int(src.type.scalar)][int(dst.type.scalar)];
+    return is_cast_allowed[int(casting)][int(src.type.scalar)][int(dst.type.scalar)] &&
+           (casting != Casting::No || src.type.is_swapped == dst.type.is_swapped);
   }
   // Both ways round, since a time without a unit is equivalent to any other in one direction.
   return !options.saturate &&
@@ -136,9 +182,21 @@ bool is_plain_cast(const Operand& dst, const Operand& src, Casting casting, Cast
 bool read_pair(PyObject* target, PyObject* source, Casting casting, CastOptions options,
                Operand& dst, Operand& src, SmallVector<Axis>& axes, Call& call) {
   // A record may have gaps, which hold the fields that a view leaves out.
-  if (!read_operand(target, dst, call) || !read_operand(source, src, call) || !dst.is_writable ||
-      PyDataType_HASFIELDS(dst.dtype) || !is_plain_cast(dst, src, casting, options)) {
+  if (!read_operand(target, dst, call) || !dst.is_writable || PyDataType_HASFIELDS(dst.dtype)) {
     return false;
+  }
+  if (!PyArray_CheckExact(source) && !PyList_Check(source) && !PyTuple_Check(source)) {
+    if (casting < Casting::Equiv && fits(source, dst.type)) {
+      casting = Casting::Unsafe;
+    } else if (PyLong_CheckExact(source) || PyFloat_CheckExact(source)) {
+      return false;
+    }
+    source = numbers_as_array(source, call);
+  }
+  if (!read_operand(source, src, call) || !is_plain_cast(dst, src, casting, options)) return false;
+  for (; src.ndim > dst.ndim && src.shape[0] == 1; --src.ndim) {  // as NumPy's `copyto` allows
+    std::copy(src.shape + 1, src.shape + src.ndim, src.shape);
+    std::copy(src.strides + 1, src.strides + src.ndim, src.strides);
   }
   start_axes(dst, axes);
   return broadcast(src, &Axis::src, axes);
@@ -165,12 +223,9 @@ bool Scaling::Table::read(PyObject* factor, double neutral, Scalar working, Size
                           const Span& written, SmallVector<Axis>& axes, Call& call) {
   if (factor == Py_None) return set(neutral, working);
   if (PyFloat_CheckExact(factor)) return set(PyFloat_AS_DOUBLE(factor), working);
-  if (!PyArray_CheckExact(factor)) {
-    if (long long whole; read_integer(factor, whole)) return set(whole, working);
-    if (PyArray_IsScalar(factor, Generic)) factor = call.keep(PyArray_FromScalar(factor, {}));
-  }
+  if (long long whole; read_integer(factor, whole)) return set(whole, working);
   Operand given;
-  if (!read_operand(factor, given, call) || !is_real(given.type) ||
+  if (!read_operand(numbers_as_array(factor, call), given, call) || !is_real(given.type) ||
       !broadcast(given, stride, axes)) {
     return false;
   }

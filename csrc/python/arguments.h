@@ -7,7 +7,7 @@
 
 namespace restride::python {
 
-enum class Casting { SameKind, Unsafe, Safe };
+enum class Casting { SameKind, Unsafe, Safe, Equiv, No };
 
 bool read_casting(PyObject* word, Casting& casting);
 bool read_options(PyObject* saturate, PyObject* rounding, CastOptions& options);
@@ -16,7 +16,7 @@ bool read_kind(PyObject* word, Kind& kind);
 // Gives `array` the dtype that `spec` names, which must be one of the engine's.
 bool read_dtype(PyObject* spec, Operand& array);
 
-// A tuple or a list that names each of `ndim` axes once.
+// A tuple, a list or an array that names each of `ndim` axes once.
 bool read_permutation(PyObject* axes, int ndim, int* permutation);
 
 // The axes of a result, slowest first. "K" follows `source`.
@@ -26,7 +26,7 @@ void order_like(const Operand& source, int* axes);
 // Whether the engine makes `dst`'s elements of `src`'s, with neither an error nor a warning.
 bool is_plain_cast(const Operand& dst, const Operand& src, Casting casting, CastOptions options);
 
-// The two sides of a `copyto`, and the axes that pair them.
+// The two sides of a `copyto`, and the axes that pair them. The source may be a number.
 bool read_pair(PyObject* target, PyObject* source, Casting casting, CastOptions options,
                Operand& dst, Operand& src, SmallVector<Axis>& axes, Call& call);
 

@@ -47,18 +47,13 @@ class Call {
 inline PyObject* as_result(bool value) { return Py_NewRef(value ? Py_True : Py_False); }
 inline PyObject* as_result(PyObject* value) { return Py_NewRef(value ? value : Py_None); }
 
-// Adds `kFunction(arguments, call)`. The arguments after the first `kFewest` default to None.
-template <auto kFunction, Py_ssize_t kArguments, Py_ssize_t kFewest = kArguments>
+// Adds `kFunction(arguments, call)`.
+template <auto kFunction, Py_ssize_t kArguments>
 void add_function(nb::module_& module, const char* name) {
   PyObject* (*const entry)(PyObject*, PyObject* const*, Py_ssize_t) =
       [](PyObject*, PyObject* const* args, Py_ssize_t count) -> PyObject* {
-    if (count < kFewest || count > kArguments) {
+    if (count != kArguments) {
       return PyErr_Format(PyExc_TypeError, "expected %zd arguments", kArguments);
-    }
-    PyObject* padded[kArguments];
-    if (count < kArguments) {
-      std::fill(std::copy_n(args, count, padded), padded + kArguments, Py_None);
-      args = padded;
     }
     Call call;
     PyObject* result = nullptr;

@@ -103,7 +103,7 @@ bool copy_if_plain(PyObject* const* args, Call& call) {
 
 void bind_convert(nb::module_& module) {
   add_function<convert_if_plain, 8>(module, "convert_if_plain");
-  add_function<copy_if_plain, 7, 5>(module, "copy_if_plain");
+  add_function<copy_if_plain, 7>(module, "copy_if_plain");
 }
 
 }  // namespace restride::python

@@ -5,9 +5,10 @@
 namespace restride::python {
 namespace {
 
-// Both are filled during the import.
+// These are set during the import.
 std::vector<Scalar> scalar_of_type_number;
 PyArray_Descr* dtype_of_scalar[kScalars];
+PyObject* memmap_class;  // any other subclass may have a mask, or units
 
 void register_scalar(nb::handle dtype, size_t scalar) {
   if (!PyArray_DescrCheck(dtype.ptr())) throw nb::type_error("expected a NumPy dtype");
@@ -58,7 +59,9 @@ void read_ndarray(PyObject* object, Operand& operand) {
 }
 
 bool read_operand(PyObject* object, Operand& operand, Call& call) {
-  if (!PyArray_CheckExact(object)) return pytorch::read(object, operand, call);
+  if (!PyArray_CheckExact(object) && reinterpret_cast<PyObject*>(Py_TYPE(object)) != memmap_class) {
+    return pytorch::read(object, operand, call);
+  }
   read_ndarray(object, operand);
   return operand.type.scalar != Scalar::Bytes ||
          (PyDataType_ISLEGACY(operand.dtype) && !PyDataType_REFCHK(operand.dtype) &&
@@ -75,6 +78,9 @@ bool make_dense(Operand& array, const int* order) {
   return true;
 }
 
-void bind_operands(nb::module_& module) { module.def("register_scalar", register_scalar); }
+void bind_operands(nb::module_& module) {
+  memmap_class = nb::object(nb::module_::import_("numpy").attr("memmap")).release().ptr();
+  module.def("register_scalar", register_scalar);
+}
 
 }  // namespace restride::python

@@ -236,6 +236,7 @@ def test_tangled_or_unequal_trees_are_left_untouched():
         ([a, b], [X]),
         ([a, None], [X, X]),
         ([a, b], [X, None]),
+        ([a, np.zeros(1, "int8")], [X, 128]),
         ({"a": a}, {"b": X}),
         ({"a": a}, {"a": X, "b": X}),
         ({0: a}, [X]),

@@ -1,8 +1,10 @@
 """The native path of `convert` and `copyto`, against the general one and against NumPy."""
 
+import itertools
 import math
 import sys
 import tracemalloc
+import warnings
 
 import numpy as np
 import pytest
@@ -24,6 +26,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import restride as rs
 from restride._core import _native
+from restride._core.dtypes import ENGINE_DTYPES
 
 
 def native_convert(
@@ -79,6 +82,49 @@ def test_copyto_agrees_with_the_general_path(general, seed):
         general.copyto(dst, src, casting="unsafe", **given)
         assert_same_values(into, expected, case)
         assert memory.tobytes() == ours.tobytes(), case  # the gaps too
+
+
+def outcome(copyto, dtype, src, casting):
+    dst = np.zeros(3, dtype)
+    try:
+        with warnings.catch_warnings(action="error"):
+            return dst.tobytes() if copyto(dst, src, casting=casting) else None
+    except (TypeError, OverflowError, Warning):
+        return "refused"
+
+
+def test_numbers_and_strict_rules_agree_with_the_general_path(general):
+    edges = [
+        sign * 2**bits + step for bits in (7, 8, 31, 63) for sign in (1, -1) for step in (0, -1)
+    ]
+    arrays = [np.ones((1, 1, 3), dtype) for dtype in ("<i2", ">i2", "f4")]
+    sources = [
+        0,
+        0.1,
+        1e300,
+        True,
+        np.float64(0.1),
+        np.int8(-3),
+        np.complex64(1j),
+        np.timedelta64(2),
+    ]
+    taken = 0
+    for dtype in (*ENGINE_DTYPES, ">i2"):
+        for src, casting in itertools.product(
+            [*edges, *arrays, *sources], ["same_kind", "no", "equiv"]
+        ):
+            if (ours := outcome(native_copyto, dtype, src, casting)) is not None:
+                assert ours == outcome(general.copyto, dtype, src, casting), (dtype, src, casting)
+                taken += 1
+    assert taken > 400
+
+
+def test_memory_maps_lists_of_factors_and_arrays_of_axes(tmp_path):
+    mapped = np.memmap(tmp_path / "file", "float32", "w+", shape=(2, 3))
+    assert native_copyto(mapped, X, scale=[1, 0.5, np.float32(2)], shift=(1, 2, 3))
+    result = native_convert(mapped, axes=np.array([0, 1])[::-1])
+    assert type(result) is np.ndarray
+    np.testing.assert_array_equal(result, (X * [1, 0.5, 2] + [1, 2, 3]).T)
 
 
 def test_overlapping_sides_and_factors_are_read_first():

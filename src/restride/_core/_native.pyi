@@ -41,8 +41,8 @@ def copy_if_plain(
     casting: object,
     saturate: object,
     rounding: object,
-    scale: object = None,
-    shift: object = None,
+    scale: object,
+    shift: object,
     /,
 ) -> bool:
     """Copies if a glance shows that the call is valid and safe. Otherwise it touches nothing."""

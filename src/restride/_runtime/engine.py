@@ -3,6 +3,7 @@
 import operator
 import os
 import warnings
+from typing import get_args
 
 import numpy as np
 
@@ -49,8 +50,7 @@ def _register_dtypes() -> None:
         _native.register_scalar(dtype, SCALAR_OF_TYPE_NUMBER[dtype.num])
     _native.set_dtype_names(_DtypeNames())
     # The native fast path takes only casts that need neither an error nor a warning.
-    rules: tuple[Casting, ...] = ("safe", "same_kind", "unsafe")
-    for casting in rules:
+    for casting in get_args(Casting):
         is_allowed = [
             np.can_cast(source, target, casting) and not drops_imaginary_part(source, target)
             for source in ENGINE_DTYPES

@@ -295,6 +295,7 @@ added(lambda: rs.to(rows))
 """
 
 
+@pytest.mark.unsanitized
 def test_tiny_rows_take_little_memory():
     """For each row of 32 bytes, `np.stack` takes about 200, and so does a loop of `astype`."""
     found = subprocess.check_output([sys.executable, "-c", ADDED_MEMORY]).split()

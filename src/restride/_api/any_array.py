@@ -13,7 +13,7 @@ from restride._copy.description import read_call as read_call
 from restride._copy.description import read_cast as read_cast
 from restride._copy.export import hand_over
 from restride._copy.run import issue, run, with_queue
-from restride._copy.single import copy_into, describe_result, new_copy
+from restride._copy.single import copy_into, describe_new, new_copy
 from restride._core._native import TensorBase
 from restride._core.cast import Cast
 from restride._core.dtypes import DType, is_engine_dtype
@@ -74,8 +74,7 @@ def _convert_as_its_kernel(
     """On the framework's current stream, into memory from its allocator."""
     device = source._storage.open_device("convert")
     call = with_queue(call, ((device, device),), ())
-    source, dtype, cast = describe_result(unowned(source, device), device, cast, call)
-    axes = memory_order(order, source.shape, source.strides, "convert")
+    source, dtype, axes, cast = describe_new(unowned(source, device), device, cast, order, call)
     strides = dense_strides(source.shape, dtype.itemsize, axes)
     array = framework.allocate(source.shape, strides, dtype, device)
     target = unowned(as_operand(read(array, _RESULT)), device)

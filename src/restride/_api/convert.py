@@ -45,7 +45,7 @@ def convert(
         from restride._api import dask
 
         return dask.convert(
-            x, dtype, axes, order, scale, shift, saturate=saturate, rounding=rounding
+            convert, x, dtype, axes, order, scale, shift, saturate=saturate, rounding=rounding
         )
     return _any_array().convert(x, dtype, axes, order, scale, shift, saturate, rounding)
 

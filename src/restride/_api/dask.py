@@ -2,17 +2,17 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from restride._api.convert import convert as convert_array
 from restride._api.factors import whole_factor
 from restride._core.layout import Order, Shape, normalize_axes
 
 
 def convert(
+    convert_array: Callable[..., Any],
     x: Any,
     dtype: Any,
     axes: Sequence[int] | None,
@@ -21,7 +21,7 @@ def convert(
     shift: Any,
     **cast: Any,
 ) -> Any:
-    """A lazy array with one task for each block of x. Bad options are refused now."""
+    """A lazy array that calls `convert_array` on each block of x. Bad options are refused now."""
     import dask.array as da
 
     stored = tuple(range(x.ndim))
@@ -40,7 +40,11 @@ def convert(
         factor = _in_blocks(value, name, chunks)
         operands += [factor, axes if isinstance(factor, da.Array) else None]
     return da.blockwise(
-        functools.partial(_convert_block, tuple(given), {"dtype": meta.dtype, **options}),
+        functools.partial(
+            _convert_block,
+            functools.partial(convert_array, dtype=meta.dtype, **options),
+            tuple(given),
+        ),
         axes,
         x,
         stored,
@@ -53,9 +57,11 @@ def convert(
 
 
 # Workers find this by its name, so they need Restride too.
-def _convert_block(names: tuple[str, ...], options: dict[str, Any], x: Any, *factors: Any) -> Any:
+def _convert_block(
+    convert_array: Callable[..., Any], names: tuple[str, ...], x: Any, *factors: Any
+) -> Any:
     x = np.asarray(x) if isinstance(x, np.generic) else x
-    return convert_array(x, **options, **dict(zip(names, factors, strict=True)))
+    return convert_array(x, **dict(zip(names, factors, strict=True)))
 
 
 def _in_blocks(value: Any, name: str, chunks: tuple[Shape, ...]) -> Any:

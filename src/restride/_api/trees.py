@@ -8,17 +8,16 @@ import numpy as np
 
 from restride._api.any_array import read_pair
 from restride._api.native import blocks_on_host
-from restride._copy.aliases import find_ties, identity_of, tied_view
+from restride._copy.aliases import find_ties, identity_of
 from restride._copy.allocation import check_plain_bytes
 from restride._copy.batch import copy_all, new_copies
-from restride._copy.description import Call, Copy, device_of, read_call, read_cast
+from restride._copy.description import Call, Copy, NewCopy, device_of, read_call, read_cast
 from restride._copy.export import export, hand_over
-from restride._copy.single import describe, describe_result, new_copy, source_for
+from restride._copy.single import describe, describe_new, new_copy, source_for
 from restride._core._native import TensorBase, to_if_plain
 from restride._core.cast import NO_CAST, Cast
 from restride._core.dtypes import DType
 from restride._core.errors import NotAnArrayError
-from restride._core.layout import Shape, order_of
 from restride._core.patterns import Patterns, read_patterns
 from restride._core.tree import Path, dotted, flatten, name_leaf, paired_leaves
 from restride._interop.frameworks.adapter import Framework
@@ -32,6 +31,7 @@ from restride._runtime.stream import Stream
 from restride._tensor import Tensor
 
 _LEAF = Request("to", "the array", is_source=True, may_copy=True)
+_BLOCKING = Call("to")
 _LEAF_ERRORS = (TypeError, ValueError, BufferError, OverflowError)
 
 
@@ -72,72 +72,64 @@ def to(
     framework, is_kept = check_kind(kind, device, "to"), read_patterns(keep, "keep", "to")
     leaves, rebuild = flatten(tree, "to")
 
-    sources = _Sources(device, call)
-    places: list[int | None] = []  # of each leaf among the sources
+    wanted, places = _describe_leaves(leaves, device, cast, is_kept, framework, call)
+    ties = find_ties([new.src for new in wanted], [new.cast is NO_CAST for new in wanted])
+    copies = iter(new_copies([new for i, new in enumerate(wanted) if i not in ties], device, call))
+    results: list[Any] = [None if i in ties else next(copies) for i in range(len(wanted))]
+    for i, tie in ties.items():
+        results[i] = tie.view_of(results[tie.base], wanted[i].src.shape)
+    moved = (
+        (path, leaf if place is None else results[place])
+        for (path, leaf), place in zip(leaves, places, strict=True)
+    )
+    if kind is None:
+        return rebuild(leaf for _, leaf in moved)
+    return rebuild(_exported(list(moved), lambda x: hand_over(x, framework, "to"), "to"))
+
+
+def _describe_leaves(
+    leaves: list[tuple[Path, Any]],
+    device: Device | None,
+    cast: Cast,
+    is_kept: Callable[[str], bool] | None,
+    framework: Framework,
+    call: Call,
+) -> tuple[list[NewCopy], list[int | None]]:
+    """A copy for each distinct array, and for each leaf its place among those, if it has one."""
+    wanted: list[NewCopy] = []
+    sources: dict[int, TensorBase] = {}  # by the leaf's id. They keep the identities valid.
+    known: dict[bool, dict[Hashable, int]] = {True: {}, False: {}}  # those cast, and the others
+
+    def place_of(path: Path, leaf: Any) -> int:
+        if (source := sources.get(id(leaf))) is None:
+            source = sources[id(leaf)] = source_for(
+                as_tensor(read(leaf, _LEAF), _LEAF), device, call
+            )
+        changes = cast.target_for(source.dtype) != source.dtype or cast.options.saturate
+        is_cast = changes and _is_float(source.dtype) and not (is_kept and is_kept(dotted(path)))
+        place = known[is_cast].setdefault(identity_of(source), len(wanted))
+        if place == len(wanted):
+            origin = device_of(source, "to")  # refuses memory that no device of ours can reach
+            own = cast if is_cast else NO_CAST
+            wanted.append(describe_new(source, device or origin, own, "K", _BLOCKING))
+            check_plain_bytes(wanted[-1].dtype, "to")
+        return place
+
+    places = []
     for path, leaf in leaves:
         try:
             is_moved = is_array(leaf) and not _passes_through(leaf, framework)
-            own = NO_CAST if is_moved and is_kept and is_kept(dotted(path)) else cast
-            places.append(sources.add(leaf, own) if is_moved else None)
+            places.append(place_of(path, leaf) if is_moved else None)
         except _LEAF_ERRORS as error:
             name_leaf(error, path, "to")
             raise
-    results = sources.copy()
-    moved = [
-        (path, leaf if place is None else results[place])
-        for (path, leaf), place in zip(leaves, places, strict=True)
-    ]
-    if kind is None:
-        return rebuild(leaf for _, leaf in moved)
-    return rebuild(_exported(moved, lambda result: hand_over(result, framework, "to"), "to"))
+    return wanted, places
 
 
 def _passes_through(leaf: Any, framework: Framework) -> bool:
     """Text and dates stay as they are where the framework has no dtype for them."""
     is_text_or_date = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "SUmM"
     return is_text_or_date and not framework.has_dtype(leaf.dtype)
-
-
-class _Sources:
-    """The distinct arrays of a tree, each with its cast."""
-
-    def __init__(self, device: Device | None, call: Call) -> None:
-        self._device, self._call = device, call
-        self._described: list[tuple[TensorBase, DType, Cast]] = []
-        self._orders: list[Shape] = []
-        self._places: dict[Hashable, int] = {}
-        self._read: dict[int, TensorBase] = {}  # by the leaf's id. It keeps identities valid.
-
-    def add(self, leaf: Any, cast: Cast) -> int:
-        """Returns the array's place among the results."""
-        if (source := self._read.get(id(leaf))) is None:
-            source = as_tensor(read(leaf, _LEAF), _LEAF)
-            source = self._read[id(leaf)] = source_for(source, self._device, self._call)
-        changes = cast.target_for(source.dtype) != source.dtype or cast.options.saturate
-        if not (changes and _is_float(source.dtype)):
-            cast = NO_CAST
-        place = self._places.setdefault((identity_of(source), cast is NO_CAST), len(self._orders))
-        if place == len(self._orders):
-            origin = device_of(source, "to")  # refuses memory that no device of ours can reach
-            self._described.append(
-                describe_result(source, self._device or origin, cast, Call("to"))
-            )
-            check_plain_bytes(self._described[-1][1], "to")
-            self._orders.append(order_of(source.shape, source.strides))
-        return place
-
-    def copy(self) -> list[TensorBase]:
-        described = self._described
-        ties = find_ties(
-            [src for src, _, _ in described], [cast is NO_CAST for *_, cast in described]
-        )
-        moved = [place for place in range(len(described)) if place not in ties]
-        orders = [self._orders[place] for place in moved]
-        copies = new_copies([described[place] for place in moved], orders, self._device, self._call)
-        results = dict(zip(moved, copies, strict=True))
-        for place, tie in ties.items():
-            results[place] = tied_view(results[tie.base], described[place][0].shape, tie)
-        return [results[place] for place in range(len(described))]
 
 
 @functools.lru_cache(64)

@@ -1,7 +1,7 @@
 """Which arrays of a tree look at the same memory."""
 
 import functools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from restride._core._native import TensorBase
@@ -19,10 +19,15 @@ class Tie(NamedTuple):
     offset: int
     steps: Shape
 
+    def view_of(self, base: TensorBase, shape: Shape) -> TensorBase:
+        """`base` is a copy of the tie's base, in the same memory order."""
+        size = base.dtype.itemsize
+        return relaid(base, shape, tuple(step * size for step in self.steps), self.offset * size)
+
 
 def span_of(tensor: TensorBase) -> Span:
-    space, start = _first_element(tensor)
-    back, forth = _reach(tensor.shape, tensor.strides)
+    storage, (back, forth) = tensor._storage, _reach(tensor.shape, tensor.strides)
+    space, start = 0 if storage.address else id(storage), storage.address + tensor._offset
     return space, start + back, start + forth + tensor.dtype.itemsize
 
 
@@ -33,69 +38,49 @@ def _reach(shape: Shape, strides: Shape) -> tuple[int, int]:
     return sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
 
 
-def _first_element(tensor: TensorBase) -> tuple[int, int]:
-    storage = tensor._storage
-    return 0 if storage.address else id(storage), storage.address + tensor._offset
-
-
 def identity_of(tensor: TensorBase) -> Hashable:
     """Equal for two tensors that are the same elements in the same order."""
     if not tensor.nbytes:
         return id(tensor)
-    return _first_element(tensor), tensor.shape, tensor.strides, tensor.dtype
+    return *span_of(tensor)[:2], tensor.dtype, *tensor.shape, *tensor.strides
 
 
-def overlapping(spans: Sequence[Span]) -> Iterator[list[int]]:
-    """The indices of each group of two or more spans that overlap, directly or through others."""
+def overlapping(tensors: Iterable[TensorBase]) -> Iterator[list[int]]:
+    """The indices of each group of two or more whose spans overlap, directly or through others."""
     group: list[int] = []
     reach = (0, 0)
-    for index in sorted(range(len(spans)), key=spans.__getitem__):
-        space, start, end = spans[index]
+    spans = sorted((*span_of(x), index) for index, x in enumerate(tensors) if x.nbytes)
+    for space, start, end, index in spans:
         if (space, start) >= reach:
             if len(group) > 1:
                 yield group
-            group, reach = [index], (space, end)
-        else:
-            group.append(index)
-            reach = max(reach, (space, end))
+            group = []
+        group.append(index)
+        reach = max(reach, (space, end))
     if len(group) > 1:
         yield group
 
 
 def find_ties(tensors: Sequence[TensorBase], groups: Sequence[Hashable]) -> dict[int, Tie]:
     """The tensors that lie within a dense one of their dtype and their group, by index."""
-    indices = [index for index, tensor in enumerate(tensors) if tensor.nbytes]
-    spans = [span_of(tensors[index]) for index in indices]
     ties = {}
-    for group in overlapping(spans):
-        # Each comes after all that could hold it.
-        ranked = sorted(
-            (spans[i][1], -spans[i][2], not _is_packed(tensors[indices[i]]), indices[i])
-            for i in group
-        )
+    for indices in overlapping(tensors):
         bases: dict[Hashable, tuple[int, int, int]] = {}  # by dtype, the one that reaches furthest
-        for start, minus_end, is_loose, index in ranked:
+        for start, minus_end, is_loose, index in sorted(_rank(tensors[i], i) for i in indices):
             tensor, size = tensors[index], tensors[index].dtype.itemsize
             kind = tensor.dtype, start % size, groups[index]
             base, base_start, base_end = bases.get(kind, (0, 0, start))
+            axes = zip(tensor.shape, tensor.strides, strict=True)
             if -minus_end > base_end:
                 if not is_loose:
                     bases[kind] = index, start, -minus_end
-            elif all(
-                length == 1 or (stride and stride % size == 0)
-                for length, stride in zip(tensor.shape, tensor.strides, strict=True)
-            ):
-                offset = (_first_element(tensor)[1] - base_start) // size
+            elif all(length == 1 or (stride and stride % size == 0) for length, stride in axes):
+                offset = (tensor._storage.address + tensor._offset - base_start) // size
                 ties[index] = Tie(base, offset, tuple(step // size for step in tensor.strides))
     return ties
 
 
-def tied_view(base: TensorBase, shape: Shape, tie: Tie) -> TensorBase:
-    """`base` is a copy of the tie's base, in the same memory order."""
-    size = base.dtype.itemsize
-    return relaid(base, shape, tuple(step * size for step in tie.steps), tie.offset * size)
-
-
-def _is_packed(tensor: TensorBase) -> bool:
-    shape, strides = tensor.shape, tensor.strides
-    return is_dense(shape, strides, tensor.dtype.itemsize, order_of(shape, strides))
+def _rank(tensor: TensorBase, index: int) -> tuple[int, int, bool, int]:
+    """Each sorts after all that could hold it."""
+    (_, start, end), layout = span_of(tensor), (tensor.shape, tensor.strides)
+    return start, -end, not is_dense(*layout, tensor.dtype.itemsize, order_of(*layout)), index

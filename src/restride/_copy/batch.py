@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from restride._copy import bundles, host
-from restride._copy.aliases import identity_of, overlapping, span_of
+from restride._copy.aliases import identity_of, overlapping
 from restride._copy.allocation import allocate, allocate_result
-from restride._copy.description import Call, Copy, device_of
+from restride._copy.description import Call, Copy, NewCopy, device_of
 from restride._copy.run import (
     is_exposed,
     issue,
@@ -17,9 +18,9 @@ from restride._copy.run import (
     with_queue,
 )
 from restride._core._native import TensorBase
-from restride._core.cast import Cast, CastOptions
-from restride._core.dtypes import DType, is_engine_dtype
-from restride._core.layout import Shape, order_of
+from restride._core.cast import CastOptions
+from restride._core.dtypes import is_engine_dtype
+from restride._core.layout import order_of
 from restride._runtime.device import CPU, Device, context_of
 from restride._runtime.event import DONE, Event
 
@@ -33,33 +34,25 @@ def copy_all(copies: Sequence[Copy], call: Call) -> Event:
     return run(_issue_entangled, copies, dsts, srcs, call)
 
 
-def new_copies(
-    sources: Sequence[tuple[TensorBase, DType, Cast]],
-    orders: Sequence[Shape],
-    device: Device | None,
-    call: Call,
-) -> list[TensorBase]:
-    """Dense copies of what `describe_result` gave. The small ones share allocations."""
-    srcs = [src for src, _, _ in sources]
-    origins = (device_of(src, call.operation) for src in srcs)
-    ends = [(device or origin, origin) for origin in origins]
-    call = with_queue(call, ends, srcs)
+def new_copies(wanted: Sequence[NewCopy], device: Device | None, call: Call) -> list[TensorBase]:
+    """On `device`, or else each beside its source. The small ones share allocations."""
+    srcs = [new.src for new in wanted]
+    origins = [device_of(src, call.operation) for src in srcs]
+    call = with_queue(call, ((device or origin, origin) for origin in origins), srcs)
     together = bundles.plan_bundles(
-        (bundles.crossing_of(*end, dtype, src, cast), src.nbytes)
-        for end, (src, dtype, cast) in zip(ends, sources, strict=True)
+        (bundles.crossing_of(device or origin, origin, dtype, src, cast), src.nbytes)
+        for origin, (src, dtype, _, cast) in zip(origins, wanted, strict=True)
     )
-    made: dict[int, TensorBase] = {}
+    dsts: list[Any] = [None] * len(wanted)
     for bundle in together:
-        layouts = ((srcs[i].shape, sources[i][1], orders[i]) for i in bundle.starts)
-        made.update(
-            zip(bundle.starts, bundles.allocate_together(bundle, layouts, call), strict=True)
-        )
-    copies = []
-    for i, (src, dtype, cast) in enumerate(sources):
-        dst = made.pop(i, None) or allocate_result(src.shape, dtype, orders[i], *ends[i], call)
-        copies.append(Copy(dst, src, cast, True))
+        for index, dst in bundles.allocate_together(bundle, wanted, call):
+            dsts[index] = dst
+    for index, (origin, (src, dtype, order, _)) in enumerate(zip(origins, wanted, strict=True)):
+        if dsts[index] is None:
+            dsts[index] = allocate_result(src.shape, dtype, order, device or origin, origin, call)
+    copies = [Copy(dst, new.src, new.cast, True) for dst, new in zip(dsts, wanted, strict=True)]
     run(lambda work, call: _issue_planned(work, together, (), call), copies, (), srcs, call)
-    return [copy.dst for copy in copies]
+    return dsts
 
 
 def issue_all(copies: Sequence[Copy], call: Call, ordered: Collection[int] = ()) -> Event:
@@ -104,10 +97,10 @@ def _move_on_host(copies: Sequence[Copy], indices: list[int], call: Call) -> lis
         if not dst.nbytes or may_defer(copy, call) or dst._storage.has_failed:
             continue
         to, origin = _ends(copy, call)
-        if to is origin is CPU:
+        if (device := origin if to is CPU else to) is CPU:
             if queue_on(CPU, call) is not call.stream:
                 within.append(index)
-        elif may_map and CPU in (to, origin) and _is_cpu(origin if to is CPU else to):
+        elif may_map and CPU in (to, origin) and context_of(device).backend.is_cpu:
             mapped.append(index)
     if sum(copies[index].dst.nbytes for index in mapped) >= LEAST_MAPPED_BYTES:
         within += mapped
@@ -117,10 +110,6 @@ def _move_on_host(copies: Sequence[Copy], indices: list[int], call: Call) -> lis
     for options, alike in by_options.items():
         host.move_mapped(alike, options)
     return within
-
-
-def _is_cpu(device: Device) -> bool:
-    return context_of(device).backend.is_cpu
 
 
 def _issue_bundle(bundle: bundles.Bundle, copies: list[Copy], call: Call) -> list[Event]:
@@ -160,10 +149,9 @@ def _issue_entangled(given: Sequence[Copy], call: Call) -> Event:
         key = identity_of(copy.dst), identity_of(copy.src)
         unique.pop(key, None)  # tied on both sides: only its last turn matters
         unique[key] = copy
-    copies = [copy for copy in unique.values() if copy.dst.nbytes]
-    ordered = set()
+    copies, ordered = list(unique.values()), set()
     # Each dst is at an even place, and its src at the next.
-    for group in overlapping([span_of(array) for copy in copies for array in copy[:2]]):
+    for group in overlapping(array for copy in copies for array in copy[:2]):
         writers = {place // 2 for place in group if place % 2 == 0}
         for index, is_src in (divmod(place, 2) for place in group):
             if len(writers) > (index in writers):  # another copy writes here

@@ -1,13 +1,13 @@
 """Small arrays cross the bus together, as the parts of one flat array: a bundle."""
 
 import functools
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from restride._copy.allocation import allocate, allocate_result
-from restride._copy.description import Call
+from restride._copy.description import Call, NewCopy
 from restride._core._native import TensorBase
 from restride._core.cast import Cast
 from restride._core.dtypes import DType, is_engine_dtype, is_plain
@@ -79,19 +79,17 @@ def plan_bundles(candidates: Iterable[tuple[Crossing | None, int]]) -> list[Bund
 
 
 def allocate_together(
-    bundle: Bundle, layouts: Iterable[tuple[Shape, DType, Shape]], call: Call
-) -> list[TensorBase]:
-    """Dense tensors of these shapes, dtypes and orders, where the bundle can land as it is."""
+    bundle: Bundle, wanted: Sequence[NewCopy], call: Call
+) -> Iterator[tuple[int, TensorBase]]:
+    """Its results with their indices, in one allocation where the bundle can land as it is."""
     to, origin, unit, *_ = bundle.crossing
-    flat = allocate_result((bundle.length,), unit, (), to, origin, call)
-    parts = [
-        _place_in(flat, start, *layout)
-        for layout, start in zip(layouts, bundle.starts.values(), strict=True)
-    ]
-    ends = [part._offset + part.nbytes for part in parts]
-    padding = zip(ends, [part._offset for part in parts[1:]], strict=False)
-    flat._storage.padding = {end: start for end, start in padding if start != end}
-    return parts
+    flat, end = allocate_result((bundle.length,), unit, (), to, origin, call), 0
+    flat._storage.padding = padding = {}
+    for index, start in bundle.starts.items():
+        src, dtype, order, _ = wanted[index]
+        result = _place_in(flat, start, src.shape, dtype, order)
+        padding[end], end = result._offset, result._offset + result.nbytes
+        yield index, result
 
 
 def flat_side(

@@ -7,8 +7,9 @@ import numpy as np
 from restride._core import _native
 from restride._core._native import TensorBase
 from restride._core.cast import NO_CAST, Cast, cast_options
-from restride._core.dtypes import as_dtype
+from restride._core.dtypes import DType, as_dtype
 from restride._core.factors import NEUTRAL, as_array
+from restride._core.layout import Shape
 from restride._core.views import part_of
 from restride._interop.readers import read
 from restride._interop.request import ArrayOrTensor, Request
@@ -27,6 +28,15 @@ class Copy(NamedTuple):
     def part(self, where: tuple[slice, ...]) -> "Copy":
         dst, src, cast, is_new = self
         return Copy(part_of(dst, where), part_of(src, where), cast.part(where), is_new)
+
+
+class NewCopy(NamedTuple):
+    """A checked copy into a dense array that has still to be allocated."""
+
+    src: TensorBase
+    dtype: DType
+    order: Shape  # its axes, slowest first
+    cast: Cast
 
 
 class Call(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 
 from restride._copy import host
 from restride._copy.allocation import allocate_result
-from restride._copy.description import Call, Copy, as_operand, device_of
+from restride._copy.description import Call, Copy, NewCopy, as_operand, device_of
 from restride._copy.run import issue, run, with_queue
 from restride._core._native import TensorBase
 from restride._core.cast import NO_CAST, Cast, check_can_saturate, check_cast, drops_imaginary_part
@@ -35,11 +35,11 @@ def new_copy(
     array: ArrayOrTensor, device: Device | None, cast: Cast, order: Any, call: Call
 ) -> TensorBase:
     """A new dense tensor with the array's values, on `device` or else beside it."""
-    src, operation = source_for(array, device, call), call.operation
-    origin = device_of(src, operation)
-    to, axes = device or origin, memory_order(order, src.shape, src.strides, operation)
+    src = source_for(array, device, call)
+    origin = device_of(src, call.operation)
+    to = device or origin
     call = with_queue(call, ((to, origin),), (src,))
-    src, dtype, cast = describe_result(src, to, cast, call)
+    src, dtype, axes, cast = describe_new(src, to, cast, order, call)
     result = allocate_result(src.shape, dtype, axes, to, origin, call)
     run(issue, Copy(result, src, cast, True), (), (src, *cast.factors), call)
     return result
@@ -69,16 +69,16 @@ def describe(
     return Copy(target, source, cast)
 
 
-def describe_result(
-    src: TensorBase, to: Device, cast: Cast, call: Call
-) -> tuple[TensorBase, DType, Cast]:
-    """The source, dtype and cast of a copy into a new array."""
-    dtype = cast.target_for(src.dtype)
+def describe_new(src: TensorBase, to: Device, cast: Cast, order: Any, call: Call) -> NewCopy:
+    dtype, axes = (
+        cast.target_for(src.dtype),
+        memory_order(order, src.shape, src.strides, call.operation),
+    )
     cast = cast.fitted(src.dtype, dtype, src.shape, call.operation)
     if needs_numpy(src.dtype, dtype, cast, "unsafe", call.operation):
         src = _cast_with_numpy(src, dtype, to, cast, call, None)
         dtype = src.dtype  # NumPy has filled in what "U" or "datetime64" leaves open
-    return src, dtype, cast
+    return NewCopy(src, dtype, axes, cast)
 
 
 @functools.lru_cache(1024)

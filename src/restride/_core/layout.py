@@ -28,18 +28,14 @@ def normalize_axes(axes: Any, ndim: int, operation: str, name: str = "axes") -> 
 
 def memory_order(order: Any, shape: Shape, strides: Shape, operation: str) -> tuple[int, ...]:
     """The axes of a new array, slowest first. "K" follows `strides`."""
-    axes = tuple(range(len(shape)))
     if not isinstance(order, str):
         return normalize_axes(order, len(shape), operation, "order")
     if order == "C":
-        return axes
+        return tuple(range(len(shape)))
     if order == "F":
-        return axes[::-1]
+        return tuple(range(len(shape)))[::-1]
     if order == "K":
-        # The strides of broadcast and length-1 axes say nothing, so those keep their places.
-        placed = [axis for axis in axes if strides[axis] and shape[axis] > 1]
-        by_stride = iter(sorted(placed, key=lambda axis: -abs(strides[axis])))
-        return tuple(next(by_stride) if axis in placed else axis for axis in axes)
+        return order_of(shape, strides)
     raise ValueError(
         f"{operation}: order must be 'C', 'F', 'K' or a tuple of axes, slowest first, not {order!r}"
     )
@@ -48,7 +44,10 @@ def memory_order(order: Any, shape: Shape, strides: Shape, operation: str) -> tu
 @functools.lru_cache(1024)
 def order_of(shape: Shape, strides: Shape) -> Shape:
     """The axes of an array that exists, slowest first."""
-    return memory_order("K", shape, strides, "")
+    # The strides of broadcast and length-1 axes say nothing, so those keep their places.
+    placed = [axis for axis, stride in enumerate(strides) if stride and shape[axis] > 1]
+    by_stride = iter(sorted(placed, key=lambda axis: -abs(strides[axis])))
+    return tuple(next(by_stride) if axis in placed else axis for axis in range(len(shape)))
 
 
 @functools.lru_cache(1024)

@@ -19,7 +19,7 @@ CXX_FILES := $(shell find csrc src tests -name '*.cpp' -o -name '*.h')
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*.cmake) \
 	$(filter csrc/%,$(CXX_FILES)) $(shell find src -name __init__.py)
 
-.PHONY: run tools build test test-slow test-sanitizers test-packages test-gpu lint format
+.PHONY: run tools build test test-slow test-sanitizers test-packages test-oldest test-gpu lint format
 
 # A short benchmark.
 run: $(VENV)/.built
@@ -45,6 +45,10 @@ test-sanitizers: $(VENV)/.tools $(VENV)/.built
 # An sdist, a wheel and a git URL, each installed in a clean environment.
 test-packages: $(VENV)/.tools $(VENV)/.built
 	.ci/packages
+
+# With each dependency at its lower bound, and with the bindings of CUDA 12 and of CUDA 13.
+test-oldest: $(VENV)/.tools $(VENV)/.built
+	.ci/oldest
 
 # On real NVIDIA GPUs. It installs nothing: it uses the packages that are there.
 GPU_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))

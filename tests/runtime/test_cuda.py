@@ -165,6 +165,16 @@ def test_a_driver_that_refuses_context_events_waits_instead(test_driver, monkeyp
     assert distinct(rs.view(Array(7).capsule())) == {7}
 
 
+@pytest.mark.parametrize("function", ["cuMemcpyAsync", "cuMemAlloc"])
+def test_an_error_that_is_newer_than_the_bindings(test_driver, function):
+    tensor = filled(test_driver[0], 1, 1 << 20)
+    test_driver[0].trim()
+    control.fail_call(function, 987)
+    with pytest.raises(RuntimeError, match=r"refused a command \(.*987"):
+        tensor.to()
+    assert distinct(tensor) == {1}
+
+
 def test_a_reset_gpu_is_named(test_driver):
     tensor = filled(test_driver[0], 1)
     control.fail_call("cuMemcpyAsync", 709)

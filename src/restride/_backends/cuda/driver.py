@@ -1,5 +1,6 @@
 """The CUDA driver: loading it, its errors, and the questions that need no context."""
 
+import re
 from typing import Any
 
 from restride._backends.contract import DriverError, UnavailableError
@@ -26,6 +27,7 @@ __all__ = [
     "cu",
     "error_of",
     "look_up",
+    "newer_status",
     "nvrtc",
     "pinned_end",
     "start",
@@ -51,6 +53,22 @@ _CURES = {
     "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH": "reboot, to finish the upgrade of NVIDIA's driver",
     "CUDA_ERROR_NOT_INITIALIZED": "in a forked worker, use the 'spawn' start method instead",
 }
+
+
+class _NewerStatus(int):
+    """A status that the driver has, and the bindings, which may be older, do not."""
+
+    @property
+    def name(self) -> str:
+        return f"CUDA error {int(self)}"
+
+
+def newer_status(error: Exception) -> _NewerStatus:
+    """The status for which a call of the bindings has raised `error`. It re-raises any other."""
+    found = re.fullmatch(r"(\d+)( is not a valid CUresult)?", str(error))
+    if found is None:
+        raise error
+    return _NewerStatus(found[1])
 
 
 def error_of(status: Any) -> DriverError:

@@ -7,14 +7,14 @@ from typing import Any
 
 from restride._backends.backlog import Backlogs
 from restride._backends.contract import DriverError, Queues
-from restride._backends.cuda.driver import Status, check, cu, error_of
+from restride._backends.cuda.driver import Status, check, cu, error_of, newer_status
 from restride._backends.cuda.handles import PER_THREAD_STREAM, check_handle
 from restride._core._native import Loan
 
 _RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 _NOT_READY = Status.CUDA_ERROR_NOT_READY
-# By name, since the bindings of CUDA 12 lack the second.
-_UNSUPPORTED = ("CUDA_ERROR_NOT_SUPPORTED", "CUDA_ERROR_CALL_REQUIRES_NEWER_DRIVER")
+# The second is CUDA_ERROR_CALL_REQUIRES_NEWER_DRIVER, which the bindings of CUDA 12 lack.
+_UNSUPPORTED = (Status.CUDA_ERROR_NOT_SUPPORTED, 36)
 _FIRST_WITH_CONTEXT_EVENTS = 12050
 
 Command = Callable[..., tuple[Any, ...]]  # a driver call, whose last argument is the stream
@@ -66,6 +66,8 @@ class CudaQueues:
                 return (status,)
             mode = cu.cuThreadExchangeStreamCaptureMode(_RELAXED)[1]
             return function(*arguments)
+        except (KeyError, ValueError) as error:
+            return (newer_status(error),)
         finally:
             try:
                 if mode is not None:
@@ -109,7 +111,10 @@ class CudaQueues:
             if status := cu.cuCtxPushCurrent(self.context)[0]:
                 is_pushed = False
             else:
-                status = command and command(*arguments, queue.stream)[0]
+                try:
+                    status = command and command(*arguments, queue.stream)[0]
+                except (KeyError, ValueError) as error:
+                    status = newer_status(error)
                 # Even after a refusal: what follows this fence relies on it for earlier commands.
                 status = cu.cuEventRecord(fence.event, queue.stream)[0] or status
             if status:
@@ -174,7 +179,7 @@ class CudaQueues:
             fence = Fence(self._spare_events, is_issued=True)
             fence.event = self._new_event()
             result = self.call(cu.cuCtxRecordEvent, self.context, fence.event)
-            if result[0].name not in _UNSUPPORTED:
+            if result[0] not in _UNSUPPORTED:
                 check(result)
                 return fence
             self._has_context_events = False  # the version is no promise of every function

@@ -12,7 +12,7 @@ if _typing.TYPE_CHECKING:
     from restride import memory
     from restride._api.convert_file import convert_file
     from restride._api.copy_chunked import copy_chunked
-    from restride._api.files import load, save
+    from restride._api.files import inspect, load, load_into, save
     from restride._api.prefetch import prefetch
     from restride._api.quantize import dequantize, quantize
     from restride._api.stack import stack
@@ -43,7 +43,9 @@ __all__ = [
     "devices",
     "empty",
     "get_num_threads",
+    "inspect",
     "load",
+    "load_into",
     "memory",
     "prefetch",
     "quantize",
@@ -71,7 +73,9 @@ _HOMES = {
     "dequantize": "_api.quantize",
     "devices": "_runtime.device",
     "empty": "_api.tensors",
+    "inspect": "_api.files",
     "load": "_api.files",
+    "load_into": "_api.files",
     "prefetch": "_api.prefetch",
     "quantize": "_api.quantize",
     "save": "_api.files",

@@ -12,6 +12,7 @@ from restride._core.dtypes import as_dtype
 from restride._core.patterns import Patterns, read_patterns
 from restride._files.conversion.convert import convert
 from restride._files.conversion.options import Options, Report
+from restride._files.conversion.quantizing import LAYOUTS
 from restride._files.file import as_path
 from restride._files.progress import progress_bar
 from restride._files.sizes import as_size
@@ -35,6 +36,8 @@ def convert_file(
     only: Patterns = (),
     rename: Mapping[str, str] | str | Iterable[str] = (),
     shard_size: int | str | None = None,
+    dequantize: bool = False,
+    quantize: Literal["fp8", "int8", "int4", "mxfp4", "nvfp4"] | None = None,
 ) -> Report:
     """`restride convert`, with each flag as a keyword. Messages spell them as flags.
 
@@ -43,11 +46,13 @@ def convert_file(
     """
     source, target = as_path(src, _NAME, "src"), as_path(dst, _NAME, "dst")
     cast_options(saturate, rounding, _NAME)
-    for name, value in {"force": force, "progress": progress}.items():
+    for name, value in {"force": force, "progress": progress, "dequantize": dequantize}.items():
         if not isinstance(value, bool | np.bool_):
             raise TypeError(f"{_NAME}: {name} must be True or False, not {value!r}")
     if not (isinstance(order, str) and order in ("C", "F")):
         raise ValueError(f"{_NAME}: order must be 'C' or 'F', not {order!r}")
+    if not (quantize is None or (isinstance(quantize, str) and quantize in LAYOUTS)):
+        raise ValueError(f"{_NAME}: quantize is {quantize!r}; choose from {', '.join(LAYOUTS)}")
     options = Options(
         dtype=None if dtype is None else as_dtype(dtype, "--dtype"),
         spelling=dtype if isinstance(dtype, str) else None,
@@ -60,6 +65,8 @@ def convert_file(
         keep=_listed(keep, "keep"),
         only=_listed(only, "only"),
         rename=_rules(rename),
+        dequantize=bool(dequantize),
+        quantize=quantize,
         shard_size=None if shard_size is None else as_size(shard_size, "--shard-size"),
     )
     if not progress:

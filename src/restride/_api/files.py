@@ -1,21 +1,26 @@
-"""`load` and `save`."""
+"""`load`, `load_into`, `inspect` and `save`."""
 
-import errno
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
+
 from restride._core.cast import cast_options
 from restride._core.dtypes import DType, as_dtype
+from restride._core.errors import warn_caller
 from restride._core.patterns import Patterns, read_patterns
 from restride._files import saving
 from restride._files.copies import result_dtype
 from restride._files.file import as_path
-from restride._files.formats import format_named, index, interface, npy, open_file, output_format
+from restride._files.filling import Loaded, fill, places_in
+from restride._files.formats import format_named, index, interface, npy, output_format
 from restride._files.formats.interface import Contents, Outline, Shard
+from restride._files.inspection import FileInfo, describe
 from restride._files.loading import load_arrays
-from restride._files.selection import FloatCast, check_float
+from restride._files.models import Weights, open_weights
+from restride._files.selection import Wishes, check_float, describe_unscaled, select
 from restride._files.sizes import as_size
 from restride._files.stores.sliced import store_of
 from restride._files.stores.store import Store
@@ -33,13 +38,16 @@ def load(
     names: Patterns = "*",
     keep: Patterns = (),
     saturate: bool = False,
+    dequantize: bool = False,
 ) -> Any:
-    """One array from a .npy file, or a dict of them from a checkpoint.
+    """One array from a .npy file, or a dict of them from a checkpoint or a model's folder.
 
     On the CPU the file is mapped, and writing to an array never changes it. With another `device`
     or a `dtype`, the data streams through small buffers. In a checkpoint, `dtype` and `saturate`
     apply to the floating tensors that do not match `keep`, and only those that match `names` are
-    loaded. The arrays are Tensors, unless `kind` names a library.
+    loaded. `dequantize` gives quantised weights as floats, without their scales.
+
+    The arrays are Tensors, unless `kind` names a library.
     """
     name = as_path(path, "load")
     to = None if dtype is None else as_dtype(dtype, "load")
@@ -48,32 +56,44 @@ def load(
     if kind == "numpy" and place is not CPU:
         raise ValueError(f"load: a NumPy array cannot be on {place}; leave out kind or device")
     cast_options(saturate, "trunc", "load")
-    cast = FloatCast(to, bool(saturate), read_patterns(keep, "keep", "load"))
+    if not isinstance(dequantize, bool | np.bool_):
+        raise TypeError(f"load: dequantize must be True or False, not {dequantize!r}")
     is_all = isinstance(names, str) and names == "*"
-    is_wanted = None if is_all else read_patterns(names, "names", "load") or (lambda name: False)
-    if os.path.isdir(name):
-        message = "load: this is a folder; name the .npy, .safetensors or .index.json file in it"
-        raise IsADirectoryError(errno.EISDIR, message, name)
+    only = None if is_all else read_patterns(names, "names", "load") or (lambda name: False)
+    wishes = Wishes(to, bool(saturate), read_patterns(keep, "keep", "load"), only, bool(dequantize))
     with ExitStack() as files:
-        found, contents = open_file(name, files)
-        stores = contents.arrays
-        if found.holds_one_array:
-            stores, dtypes = _one_array(contents, cast)
-        else:
-            if to is not None:
-                check_float(to, "load: dtype")
-            if is_wanted is not None:
-                stores = {key: store for key, store in stores.items() if is_wanted(key)}
-            dtypes = cast.dtypes_of(stores)
+        opened = open_weights(name, files)
+        is_one_array = opened[0].contents.is_one_array
+        stores, dtypes = (
+            _one_array(opened[0].contents, wishes) if is_one_array else _tensors(opened, wishes)
+        )
         may_map = to is None and not saturate
-        arrays = load_arrays(stores, dtypes, cast.options, device=place, kind=kind, may_map=may_map)
-        contents.check_unchanged()
-    return arrays[""] if found.holds_one_array else arrays
+        arrays = load_arrays(stores, dtypes, wishes.cast, device=place, kind=kind, may_map=may_map)
+        for weights in opened:
+            weights.contents.check_unchanged()
+    return arrays[""] if is_one_array else arrays
 
 
-def _one_array(contents: Contents, cast: FloatCast) -> tuple[dict[str, Store], dict[str, DType]]:
-    store, dtype = contents.arrays[""], cast.dtype
-    if dtype is None and not cast.saturate:
+def _tensors(opened: list[Weights], wishes: Wishes) -> tuple[dict[str, Store], dict[str, DType]]:
+    if wishes.dtype is not None:
+        check_float(wishes.dtype, "load: dtype")
+    stores: dict[str, Store] = {}
+    dtypes: dict[str, DType] = {}
+    for weights in opened:
+        found, prefix = select(weights, wishes), weights.prefix
+        if found.unscaled:
+            warn_caller(
+                f"load: {describe_unscaled(found.unscaled, weights.path, 'dequantize=True')}",
+                UserWarning,
+            )
+        stores |= {prefix + k: v for k, v in found.arrays.items()} if prefix else found.arrays
+        dtypes |= {prefix + k: v for k, v in found.dtypes.items()} if prefix else found.dtypes
+    return stores, dtypes
+
+
+def _one_array(contents: Contents, wishes: Wishes) -> tuple[dict[str, Store], dict[str, DType]]:
+    store, dtype = contents.arrays[""], wishes.dtype
+    if dtype is None and not wishes.saturate:
         return contents.arrays, {}
     if dtype is not None and dtype != store.dtype and npy.is_raw(store.dtype):
         if npy.can_name(dtype) or dtype.itemsize != store.dtype.itemsize:
@@ -82,9 +102,46 @@ def _one_array(contents: Contents, cast: FloatCast) -> tuple[dict[str, Store], d
                 f"cannot be cast to {dtype}; pass the dtype that was saved, such as bfloat16"
             )
         store = npy.reinterpreted(contents, dtype)
-    return {"": store}, {
-        "": result_dtype(f"load: {store.name}", store.dtype, dtype, **cast.options)
-    }
+    return {"": store}, {"": result_dtype(f"load: {store.name}", store.dtype, dtype, **wishes.cast)}
+
+
+def load_into(
+    target: Any,
+    path: str | os.PathLike[str],
+    *,
+    strict: bool = True,
+    rename: Callable[[str], str | None] | None = None,
+) -> Loaded:
+    """Streams a checkpoint into a PyTorch module or a dict of arrays, with no second copy.
+
+    The arrays keep their dtypes, layouts and devices. A quantised weight is dequantised where the
+    target has no place for its scales, and a tied weight needs only one of its names. `rename`
+    gives the target's name for each of the checkpoint's, or None to skip it. If `strict`, a name
+    that only one side has is an error, and nothing is written.
+    """
+    if not isinstance(strict, bool | np.bool_):
+        raise TypeError(f"load_into: strict must be True or False, not {strict!r}")
+    if not (rename is None or callable(rename)):
+        raise TypeError(f"load_into: rename must be a function from name to name, not {rename!r}")
+    places, name = places_in(target), as_path(path, "load_into")
+    with ExitStack() as files:
+        opened = open_weights(name, files)
+        if opened[0].contents.is_one_array:
+            raise ValueError(f"load_into: {name} holds one array with no name; use copyto and load")
+        loaded = fill(places, opened, bool(strict), rename or (lambda name: name), name)
+        for weights in opened:
+            weights.contents.check_unchanged()
+    return loaded
+
+
+def inspect(path: str | os.PathLike[str]) -> FileInfo:
+    """The `format`, `metadata` and `arrays` of a file or a model's folder, from its headers alone.
+
+    `arrays` gives the `shape`, `dtype`, `scheme` and `chunks` of each by its name, which is "" for
+    the one array of a .npy file.
+    """
+    with ExitStack() as files:
+        return describe(open_weights(as_path(path, "inspect"), files))
 
 
 def save(

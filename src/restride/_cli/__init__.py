@@ -12,7 +12,7 @@ from types import FrameType
 from typing import NoReturn
 
 import restride
-from restride._cli import bench, convert, info, plan, time
+from restride._cli import bench, convert, info, inspect, plan, time
 from restride._cli.terminal import CommandError, tell
 
 
@@ -82,7 +82,14 @@ def _build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"restride {restride.__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands")
-    modules = {"convert": convert, "bench": bench, "time": time, "plan": plan, "info": info}
+    modules = {
+        "convert": convert,
+        "inspect": inspect,
+        "bench": bench,
+        "time": time,
+        "plan": plan,
+        "info": info,
+    }
     for name, module in modules.items():
         command = commands.add_parser(
             name,

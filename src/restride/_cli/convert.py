@@ -9,9 +9,10 @@ import restride
 from restride._cli.terminal import refusing, tell
 from restride._core.dtypes import DType, as_dtype, may_be_infinite
 
-SUMMARY = "transpose and cast a .npy file, or convert a checkpoint, of any size"
+SUMMARY = "transpose and cast a .npy file, or convert a model, of any size"
 
 _MOST_TENSORS_NAMED = 10
+_MOST_ERRORS_NAMED = 5
 
 _EXAMPLES = """\
 examples:
@@ -19,20 +20,23 @@ examples:
   restride convert volume.npy volume.npy --order F --force
   restride convert bf16.npy f32.npy --input-dtype bfloat16 --dtype float32
   restride convert model.safetensors small.safetensors --dtype bfloat16
-  restride convert in/model.safetensors.index.json out/model.safetensors.index.json --dtype float16
+  restride convert pytorch_model.bin model.safetensors
+  restride convert model-fp8/ model-bf16/ --dequantize --dtype bf16
+  restride convert model/ model-fp8/ --quantize fp8 --keep '*embed*'
 """
 
 
 def register(parser: argparse.ArgumentParser) -> None:
     parser.description = (
         "Write IN, transposed and cast, to OUT. The file may be larger than memory.\n"
-        "OUT appears only when it is complete. In a checkpoint (.safetensors, or the\n"
-        ".safetensors.index.json of its shards), --dtype casts the floating tensors only."
+        "OUT appears only when it is complete. A checkpoint is a model's folder, .safetensors,\n"
+        "an index of shards, PyTorch's .bin, .pt or .pth, .gguf or .npz. There, --dtype casts\n"
+        "the floating tensors only."
     )
     parser.epilog = _EXAMPLES
     add = parser.add_argument
-    add("input", metavar="IN", type=_path, help="the file to read")
-    add("output", metavar="OUT", type=_path, help="the file to write")
+    add("input", metavar="IN", type=_path, help="the file or model's folder to read")
+    add("output", metavar="OUT", type=_path, help="the file or folder to write")
     add("--dtype", metavar="D", help="cast to D, such as float16 or bfloat16 (default: IN's)")
     add("--axes", metavar="2,0,1", type=_axes, help="new order of the axes, as in np.transpose")
     add(
@@ -56,6 +60,13 @@ def register(parser: argparse.ArgumentParser) -> None:
     )
     add("--force", action="store_true", help="replace OUT if it exists")
     add = parser.add_argument_group("checkpoints").add_argument
+    add("--dequantize", action="store_true", help="apply the scales of quantised weights")
+    add(
+        "--quantize",
+        choices=("fp8", "int8", "int4", "mxfp4", "nvfp4"),
+        type=str.lower,
+        help="quantise the linear layers, in a layout that transformers loads",
+    )
     add(
         "--keep",
         metavar="PATTERN",
@@ -76,7 +87,7 @@ def register(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     names = ("force", "saturate", "axes", "order", "rounding", "input_dtype", "shard_size")
-    flags = {name: getattr(args, name) for name in names}
+    flags = {name: getattr(args, name) for name in (*names, "dequantize", "quantize")}
     flags |= {name: getattr(args, name) or () for name in ("keep", "only", "rename")}
     with refusing():
         report = restride.convert_file(
@@ -88,12 +99,31 @@ def run(args: argparse.Namespace) -> None:
         )
     for note in report.notes:
         tell(f"restride convert: note: {note}")
+    if report.errors:
+        _tell_errors(report.errors, args.quantize)
+    if args.dtype is None and (report.overflows or report.underflows):  # the dtype was the model's
+        _warn(
+            Counter(report.overflows) + Counter(report.underflows),
+            "do not fit the dtype in config.json; pass --dtype bf16",
+        )
     if args.dtype is not None:
         dtype = as_dtype(args.dtype, "--dtype")
         if report.overflows:
             _warn(report.overflows, _overflow(dtype, args.saturate))
         if report.underflows:
             _warn(report.underflows, f"were too small for {dtype.name}, and are now 0")
+
+
+def _tell_errors(errors: Mapping[str, float], scheme: str) -> None:
+    from restride._files.formats.interface import shown
+
+    count = len(errors)
+    tell(
+        f"restride convert: quantised {count:,} weight{'s' * (count != 1)} to {scheme}; "
+        "the largest relative errors are"
+    )
+    for name in sorted(errors, key=lambda name: -errors[name])[:_MOST_ERRORS_NAMED]:
+        tell(f"  {errors[name]:.2%} in {shown(name)}")
 
 
 def _overflow(dtype: DType, saturate: bool) -> str:

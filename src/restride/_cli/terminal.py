@@ -18,9 +18,10 @@ def refusing() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        is_plain = error.filename is not None and "; " not in str(error.strerror)
-        reason = f"cannot read {error.filename}: {error.strerror}; check the path"
-        raise CommandError(reason if is_plain else error.strerror or error) from error
+        reason = error.strerror or str(error)
+        if error.filename is not None and not reason.startswith("cannot "):
+            reason = f"cannot read {error.filename}: {reason}"
+        raise CommandError(reason if "; " in reason else f"{reason}; check the path") from error
     except (TypeError, ValueError) as error:
         raise CommandError(error) from error
 

@@ -31,7 +31,7 @@ class Draft(File):
     def __init__(self, name: str, target: str, hidden: str, old: os.stat_result | None) -> None:
         super().__init__(name, None)
         self.target, self.hidden, self.old = target, hidden, old
-        self.is_unnamed = False
+        self.is_unnamed = self.overwrite = False
         self.stage = 0  # drafts are published in this order
         self.spare: str | None = None  # a second name, which it has while they are
 
@@ -70,18 +70,32 @@ class Drafts(ExitStack):
         super().__init__()
         self.overwrite, self.is_derived, self.new_folder = overwrite, is_derived, new_folder
         self.obsolete: list[str] = []  # files to delete once the new ones stand
-        self.folders: list[str] = []  # to make, parents first
+        self._folders: list[str] = []  # to make, parents first
         self._drafts: list[Draft] = []
         self._most_open = _FEW_FILES
 
-    def add(self, path: str, size: int, *, follows: bool = True) -> Draft:
+    def make_folder(self, path: str) -> None:
+        """For files that are yet to be added. It appears with them."""
+        if (
+            path
+            and path != self.new_folder
+            and path not in self._folders
+            and not os.path.isdir(path)
+        ):
+            self.make_folder(os.path.dirname(path))
+            self._folders.append(path)
+
+    def add(self, path: str, size: int, *, follows: bool = True, overwrite: bool = False) -> Draft:
         """A new file of `size` bytes. Unless it `follows` a symbolic link, it replaces the link."""
-        old = _file_to_replace(path, self.overwrite)
+        overwrite = overwrite or self.overwrite
+        old = _file_to_replace(path, overwrite)
+        follows = follows and os.path.islink(path)
         target = os.path.realpath(path) if follows and not leads_into_cache(path) else path
         folder = os.path.dirname(target)
-        while folder in self.folders or folder == self.new_folder:  # which do not exist yet
+        while folder in self._folders or folder == self.new_folder:  # which do not exist yet
             folder = os.path.dirname(folder)
         draft = Draft(path, target, _hidden_name(folder), old)
+        draft.overwrite = overwrite
         draft.awaits_disk = old is not None or not self.is_derived
         if len(self._drafts) == _FEW_FILES:
             self._most_open += spare_descriptors() * 3 // 4
@@ -105,7 +119,7 @@ class Drafts(ExitStack):
         return draft
 
     def commit(self) -> None:
-        replaces = self.overwrite and any(os.path.lexists(each.target) for each in self._drafts)
+        replaces = any(each.overwrite and os.path.lexists(each.target) for each in self._drafts)
         for draft in self._drafts:
             draft.flush(waits_for_disk=replaces or bool(self.obsolete) or not self.is_derived)
         if len(self._drafts) == 1 and self.new_folder is None:
@@ -130,7 +144,7 @@ class Drafts(ExitStack):
 
     def _publish_files(self) -> None:
         with ExitStack() as undo:
-            for folder in self.folders:
+            for folder in self._folders:
                 os.mkdir(folder)
                 undo.callback(os.rmdir, folder)
             for draft in self._drafts:
@@ -141,7 +155,7 @@ class Drafts(ExitStack):
             can_undo = True
             for draft in sorted(self._drafts, key=lambda draft: draft.stage):
                 replaces = os.path.lexists(draft.target)
-                (_rename if self.overwrite else _move_to_free_name)(draft.hidden, draft.target)
+                (_rename if draft.overwrite else _move_to_free_name)(draft.hidden, draft.target)
                 if can_undo := can_undo and not replaces:
                     undo.callback(os.unlink, draft.target)
                 else:
@@ -151,7 +165,7 @@ class Drafts(ExitStack):
     def _publish_folder(self, path: str) -> None:
         hidden = _hidden_name(os.path.dirname(path))
         self.callback(shutil.rmtree, hidden, ignore_errors=True)
-        for folder in (path, *self.folders):
+        for folder in (path, *self._folders):
             os.mkdir(hidden + folder.removeprefix(path))
         for draft in self._drafts:
             _rename(draft.hidden, hidden + draft.target.removeprefix(path))

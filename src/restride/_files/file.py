@@ -17,6 +17,7 @@ class File:
     """`name` is for messages. While `fd` is None, the file is opened anew for each use."""
 
     awaits_disk = False  # it will be flushed, so each write may as well start the disk
+    is_seekable = True  # or else it is best read from start to end, by one thread
 
     def __init__(self, name: str, fd: int | None) -> None:
         self.name, self.fd = name, fd

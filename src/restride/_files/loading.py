@@ -18,7 +18,9 @@ from restride._files.runs import runs_of
 from restride._files.stores.dense import DenseFile
 from restride._files.stores.memory import InMemory
 from restride._files.stores.packed import PackedFile
+from restride._files.stores.quantized import Decoder
 from restride._files.stores.store import Scratch, Store, Transposed
+from restride._quantize.quantized import Parts, assemble
 from restride._runtime.device import CPU, Device
 
 MAX_MEMORY = 2**24
@@ -36,28 +38,52 @@ def load_arrays(
 ) -> dict[str, Any]:
     """Those named in `dtypes` are cast. The rest are maps of their files, where they `may_map`."""
     sources = dict(stores)
+    # Quantised arrays that are not to be decoded come as the bytes of their blocks.
+    blocks = {n: s for n, s in sources.items() if type(s) is Decoder and n not in dtypes}
+    sources |= {name: store.data for name, store in blocks.items()}
     pairs = _as_pairs(sources) if kind == "torch" else []
     if kind == "jax":
         _narrow_for_jax(sources)
+    ties = _take_ties(sources, dtypes)
     turned = {name: store for name, store in sources.items() if type(store) is Transposed}
     sources |= {name: store.base for name, store in turned.items()}
-    arrays = _map(sources) if may_map and device is CPU else {}
+    arrays = (
+        _map({n: s for n, s in sources.items() if n not in dtypes} if dtypes else sources)
+        if may_map and device is CPU
+        else {}
+    )
     if len(arrays) < len(sources):
         rest = {name: store for name, store in sources.items() if name not in arrays}
         arrays |= _read(rest, dtypes, cast, device)
     for name, store in turned.items():
         arrays[name] = arrays[name].transpose(store.axes)
-    results = {}
+    results: dict[str, Any] = {}
     try:
         for name in stores:
-            results[name] = as_kind(arrays.pop(name), kind, "load")
+            results[name] = (
+                results[ties[name]] if name in ties else as_kind(arrays.pop(name), kind, "load")
+            )
     except (TypeError, BufferError) as error:
         subject = f"{shown(name)} of {stores[name].name}" if name else stores[name].name
         error.add_note(f"load was reading {subject} as kind={kind!r}")
         raise
     for name in pairs:
         results[name] = results[name].view(sys.modules["torch"].float4_e2m1fn_x2)
+    for name, coded in blocks.items():
+        results[name] = assemble(coded.blocking, Parts(results[name]), coded.data.nbytes)
     return results
+
+
+def _take_ties(stores: dict[str, Store], dtypes: Mapping[str, DType]) -> dict[str, str]:
+    """Removes each name whose store an earlier name has too, and returns that one for it."""
+    if len(set(stores.values())) == len(stores):
+        return {}
+    first: dict[object, str] = {}
+    ties = {name: first.setdefault((store, name in dtypes), name) for name, store in stores.items()}
+    ties = {name: earlier for name, earlier in ties.items() if earlier != name}
+    for name in ties:
+        del stores[name]
+    return ties
 
 
 def _map(stores: Mapping[str, Store]) -> dict[str, Any]:

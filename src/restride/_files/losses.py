@@ -31,12 +31,14 @@ class Losses:
         self._round = np.rint if rounds_to_nearest else np.trunc
         self._lock = threading.Lock()
 
-    def watcher(self, names: Sequence[str], ends: Sequence[int] = ()) -> Watcher:
+    def watcher(
+        self, names: Sequence[str], ends: Sequence[int] = (), *, counts_underflows: bool = True
+    ) -> Watcher:
         """For one array, or for a run of them along one axis, which stop at `ends`."""
 
         def watch(block: Block, values: NDArray[Any], result: NDArray[Any]) -> None:
             target = _native_order(result.dtype)
-            for counts, find in self._suspicions(values, result):
+            for counts, find in self._suspicions(values, result, counts_underflows):
                 flat = values.ravel("K")
                 for start in range(0, flat.size, _ELEMENTS_AT_ONCE):
                     is_lost = find(flat[start : start + _ELEMENTS_AT_ONCE], target)
@@ -51,7 +53,7 @@ class Losses:
         return watch
 
     def _suspicions(
-        self, values: NDArray[Any], result: NDArray[Any]
+        self, values: NDArray[Any], result: NDArray[Any], counts_underflows: bool
     ) -> list[tuple[Counter[str], Callable[[NDArray[Any], DType], Mask]]]:
         """The searches that a glance at the block does not rule out."""
         source, target = _limits(values.dtype), _limits(result.dtype)
@@ -65,7 +67,7 @@ class Losses:
         searches: list[tuple[Counter[str], Callable[[NDArray[Any], DType], Mask]]] = []
         if source[1] > target[1] and _reaches_limit(result):
             searches.append((self.overflows, _overflowed))
-        if source[2] < target[2] and _has_zero(result):
+        if counts_underflows and source[2] < target[2] and _has_zero(result):
             searches.append((self.underflows, _underflowed))
         return searches
 

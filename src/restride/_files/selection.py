@@ -1,40 +1,151 @@
-"""Which of a checkpoint's arrays are cast, and to what."""
+"""Which of a checkpoint's arrays are taken, which are dequantised, and which are cast to what."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import ml_dtypes
+import numpy as np
+
 from restride._core.dtypes import DType
-from restride._files.formats.interface import FLOATS
-from restride._files.stores.store import Store
+from restride._files.formats.interface import FLOATS, shown
+from restride._files.models import Weights
+from restride._files.stores.quantized import Decoder, Undecodable
+from restride._files.stores.store import Store, Transposed
+from restride._quantize.schemes import FLOAT32
 
 Matcher = Callable[[str], bool]
+
+DTYPE_KEYS = ("dtype", "torch_dtype")  # of config.json
+MODEL_DTYPES: dict[str, DType] = {
+    dtype.name: dtype for dtype in map(np.dtype, ("f2", ml_dtypes.bfloat16, "f4", "f8"))
+}
 
 _FLOATS = frozenset([*FLOATS, *(dtype.newbyteorder() for dtype in FLOATS)])
 
 
-class FloatCast(NamedTuple):
-    """A cast of the floating tensors, but for those to `keep`."""
+class Wishes(NamedTuple):
+    """`dtype` and `saturate` are for the floating tensors that are not to `keep`."""
 
     dtype: DType | None = None
     saturate: bool = False
     keep: Matcher | None = None
-
-    def applies_to(self, name: str, store: Store) -> bool:
-        return store.dtype in _FLOATS and not (self.keep and self.keep(name))
-
-    def dtypes_of(self, arrays: Mapping[str, Store]) -> dict[str, DType]:
-        """The new dtype of each array that it applies to."""
-        if self.dtype is None and not self.saturate:
-            return {}
-        return {
-            name: store.dtype if self.dtype is None else self.dtype
-            for name, store in arrays.items()
-            if self.applies_to(name, store)
-        }
+    only: Matcher | None = None
+    dequantize: bool = False
 
     @property
-    def options(self) -> dict[str, Any]:
+    def cast(self) -> dict[str, Any]:
         return {"saturate": True} if self.saturate else {}
+
+
+@dataclass
+class Selection:
+    arrays: dict[str, Store]
+    dtypes: dict[str, DType]  # of those that are cast or dequantised
+    unscaled: list[str]  # codes that are cast, or taken, without their scales
+
+
+def select(weights: Weights, wishes: Wishes) -> Selection:
+    """Patterns match names with the prefix, but the names here are without it."""
+    arrays, prefix, dtype = weights.contents.arrays, weights.prefix, wishes.dtype
+    casts = dtype is not None or wishes.saturate
+    if wishes.dequantize:
+        arrays = dequantized(weights)
+    if wishes.only is not None:
+        arrays = {name: store for name, store in arrays.items() if wishes.only(prefix + name)}
+    dtypes: dict[str, DType] = {}
+    if casts:
+        kept = set() if wishes.dequantize else weights.scaled.scales
+        if wishes.keep is not None:
+            kept |= {name for name in arrays if wishes.keep(prefix + name)}
+        dtypes = {
+            name: store.dtype if dtype is None else dtype
+            for name, store in arrays.items()
+            if store.dtype in _FLOATS
+            and name not in kept
+            and (dtype is not None or not store.scheme)
+        }
+    if wishes.dequantize or weights.contents.format == "gguf":
+        arrays = dict(arrays)
+        for name, store in arrays.items():
+            if store.scheme and (
+                wishes.dequantize or name in dtypes or isinstance(store, Undecodable)
+            ):
+                to = dtypes.setdefault(name, stated_dtype(weights.config) or FLOAT32)
+                arrays[name] = decoding_to(store, FLOAT32 if wishes.saturate else to)
+    unscaled = []
+    if not wishes.dequantize and (casts or wishes.only is not None):
+        for weight in weights.scaled.weights.values():
+            codes, *scales = weight.parts
+            if codes in arrays and arrays[codes].dtype.itemsize == 1:
+                is_cast = dtypes.get(codes, arrays[codes].dtype) != arrays[codes].dtype
+                if is_cast or not all(name in arrays for name in scales):
+                    unscaled.append(codes)
+    return Selection(arrays, dtypes, unscaled)
+
+
+def dequantized(weights: Weights, raw: Collection[str] = ()) -> dict[str, Store]:
+    """Each quantised weight, but for those to stay `raw`, takes the place of its parts."""
+    scaled, stated = weights.scaled, weights.quantization
+    wanted = {name: weight for name, weight in scaled.weights.items() if name not in raw}
+    if stated.refusal and (wanted or not raw):
+        raise ValueError(
+            f"{weights.path} is quantised with {stated.refusal}, which Restride cannot dequantise; "
+            "use the library that wrote it, or download the model's plain weights"
+        )
+    by_codes = {weight.parts[0]: name for name, weight in wanted.items()}
+    dropped = {part for weight in wanted.values() for part in weight.parts}
+    dropped.update(() if raw else scaled.extras)
+    has_scales = {weight.parts[0] for weight in scaled.weights.values()}
+    arrays = {}
+    for name, store in weights.contents.arrays.items():
+        if name in by_codes:
+            if by_codes[name] != name and by_codes[name] in weights.contents.arrays:
+                raise ValueError(
+                    f"{weights.path} has {shown(by_codes[name])} both plain and quantised; "
+                    "download the model again"
+                )
+            arrays[by_codes[name]] = wanted[by_codes[name]].decode()
+        elif name not in dropped:
+            is_float8 = (
+                store.dtype.itemsize == 1 and store.dtype in _FLOATS and len(store.shape) > 1
+            )
+            if (
+                is_float8
+                and name not in has_scales
+                and (wanted or stated.method)
+                and name.endswith("weight")
+            ):
+                raise ValueError(
+                    f"{shown(name)} of {weights.path} is {store.dtype}, but its scales are "
+                    "missing; "
+                    "download the whole model again, and name its folder"
+                )
+            arrays[name] = store
+    return arrays
+
+
+def decoding_to(store: Store, dtype: DType) -> Store:
+    """A quantised store that gives `dtype`, or float32 if a cast might lose values to count."""
+    if isinstance(store, Undecodable):
+        raise store.refusal()
+    if isinstance(store, Transposed):
+        return Transposed(decoding_to(store.base, dtype), store.axes)
+    assert isinstance(store, Decoder)
+    return store.giving(dtype if dtype == MODEL_DTYPES["bfloat16"] else FLOAT32)
+
+
+def stated_dtype(config: dict[str, Any] | None) -> DType | None:
+    names = (str((config or {}).get(key)) for key in DTYPE_KEYS)
+    return next((MODEL_DTYPES[name] for name in names if name in MODEL_DTYPES), None)
+
+
+def describe_unscaled(names: list[str], path: str, flag: str) -> str:
+    more = f" and {len(names) - 1:,} more" * (len(names) > 1)
+    return (
+        f"{path} is quantised, and without their scales {shown(names[0])}{more} do not hold the "
+        f"true weights; pass {flag} to apply the scales"
+    )
 
 
 def check_float(dtype: DType, subject: str) -> None:

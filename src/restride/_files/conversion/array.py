@@ -27,7 +27,9 @@ def convert_array(
     written = written or npy.FORMAT
     if not written.holds_one_array or written.create is None:
         raise ValueError(f"{src} holds one array, but {dst} names a checkpoint; end it in .npy")
-    if flag := options.first_given("keep", "only", "rename", "shard_size"):
+    if flag := options.first_given(
+        "keep", "only", "rename", "shard_size", "dequantize", "quantize"
+    ):
         raise ValueError(f"{src} holds one array, and {flag} is for checkpoints; leave it out")
     ndim = len(source.shape)
     axes = range(ndim) if options.axes is None else normalize_axes(options.axes, ndim, "convert")
@@ -67,7 +69,8 @@ def _with_true_dtype(source: Store, contents: Contents, options: Options) -> Sto
     if claimed == stored:
         return source
     # Integers are the other common disguise: PyTorch users save `t.view(torch.int16)`.
-    if not (npy.is_raw(stored) or (stored.kind in "iu" and not npy.can_name(claimed))):
+    is_disguised = npy.is_raw(stored) or (stored.kind in "iu" and not npy.can_name(claimed))
+    if not (is_disguised and contents.format == "npy"):
         raise TypeError(
             f"{name} says that it holds {stored}, not {claimed}; leave out --input-dtype"
         )

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from restride._files.conversion.array import convert_array
-from restride._files.conversion.checkpoint import convert_checkpoint
+from restride._files.conversion.checkpoint import prepare
 from restride._files.conversion.options import Options, Report
-from restride._files.formats import open_file, output_format
+from restride._files.conversion.outputs import write_file, write_folder
+from restride._files.formats import format_named, output_format, safetensors
 from restride._files.formats.interface import Contents
 from restride._files.loop import Progress
+from restride._files.models import is_model_file, open_weights
 
 _READ_CURES = {
     errno.ENOENT: "check the path",
@@ -33,15 +35,34 @@ _WRITE_CURES = {
 
 def convert(src: str, dst: str, options: Options, progress: Progress | None = None) -> Report:
     """The output appears whole or not at all."""
-    written = output_format(dst)
+    is_folder = dst.endswith(os.sep) or os.path.isdir(dst)
+    is_folder |= os.path.isdir(src) and format_named(dst) is None
+    written = None if is_folder else output_format(dst)
     with ExitStack() as files:
         try:
-            found, contents = open_file(src, files)
+            opened = open_weights(src, files)
+            first = opened[0]
+            first.is_in_model |= is_folder and is_model_file(src)
+            conversions = [] if first.contents.is_one_array else prepare(opened, src, options)
         except OSError as error:
             raise _unreadable(error, src) from error
-        with _writing(dst, [contents]):
-            run = convert_array if found.holds_one_array else convert_checkpoint
-            return run(contents, src, dst, written, options, progress)
+        with _writing(dst, [weights.contents for weights in opened]):
+            if first.contents.is_one_array:
+                return convert_array(first.contents, src, dst, written, options, progress)
+            if is_folder:
+                root = (
+                    src if os.path.isdir(src) else (first.folder or os.curdir) * first.is_in_model
+                )
+                return write_folder(conversions, root, dst, options, progress)
+            written = written or safetensors.FORMAT
+            if written.holds_one_array or first.prefix:
+                cure = (
+                    "name a folder"
+                    if first.prefix
+                    else "end it in .safetensors or .safetensors.index.json"
+                )
+                raise ValueError(f"{src} is a checkpoint, which {dst} cannot hold; {cure}")
+            return write_file(conversions[0], dst, written, options, progress)
 
 
 @contextmanager

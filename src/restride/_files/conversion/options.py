@@ -29,6 +29,8 @@ class Options:
     only: Sequence[str] = ()
     rename: Sequence[tuple[str, str]] = ()
     shard_size: int | None = None
+    dequantize: bool = False
+    quantize: str | None = None
 
     def first_given(self, *names: str) -> str | None:
         """The first of these flags that does not have its default."""

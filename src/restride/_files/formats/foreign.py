@@ -7,7 +7,7 @@ SAFETENSORS = rb"(?s).{4}\0{4}\s*\{"
 # In this order: a safetensors file opens with a length, whose bytes can look like any other start.
 _LOOKS = {
     SAFETENSORS: "a safetensors file; rename it",
-    rb"PK(\x03\x04|\x05\x06)": "a zip archive; unpack it, or load PyTorch's with its library",
+    rb"PK(\x03\x04|\x05\x06)": "a zip archive; unpack it, or name it .pt if it is PyTorch's",
     rb"\x80[\x02-\x05]": "a pickle, which is never run; if you trust it, load it in Python",
     rb"(?s).{,3}version https://git-lfs": "a Git LFS pointer; fetch the data with `git lfs pull`",
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|\?xml)": "a web page; download the file itself",

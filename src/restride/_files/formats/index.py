@@ -11,7 +11,7 @@ from typing import Any
 
 from restride._files.atomic import Drafts
 from restride._files.file import InputFile, spare_descriptors
-from restride._files.formats import interface, safetensors
+from restride._files.formats import interface, pytorch, safetensors
 from restride._files.formats.foreign import refuse_foreign
 from restride._files.formats.interface import Contents, Format, Outline, Shard, shown
 from restride._files.formats.json_text import encode_json, parse_json
@@ -24,8 +24,7 @@ MAX_INDEX_BYTES = 2**26
 _SUFFIX = r"\.index(\.[^./]+)?\.json"
 _START = re.compile(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff\0)?(\s\0?)*\{")
 _NOT_A_FILE = (errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
-# What a shard may be, in order. The first is also what a damaged one is taken for.
-SHARD_FORMATS = (safetensors.FORMAT,)
+_SHARD_FORMATS = (safetensors.FORMAT, pytorch.FORMAT)
 
 
 def read(file: InputFile, files: ExitStack) -> Contents:
@@ -34,10 +33,12 @@ def read(file: InputFile, files: ExitStack) -> Contents:
     normal = {home: os.path.normpath(home) for home in set(index["weight_map"].values())}
     places, most_open = places_of_parts(file.name), spare_descriptors() // 8
     shards: dict[str, Contents] = {}
+    found = None
     for home in sorted(set(normal.values())):
         shard = files.enter_context(_open_shard(file.name, home, places))
-        found = next((each for each in SHARD_FORMATS if each.recognises(shard.start)), None)
-        shards[home] = (found or SHARD_FORMATS[0]).read(shard, files)
+        found = next((each for each in _SHARD_FORMATS if each.recognises(shard.start)), None)
+        found = found or _SHARD_FORMATS[home.endswith(".bin")]
+        shards[home] = found.read(shard, files)
         if len(shards) > most_open:
             shard.close()
     homes = {name: normal[home] for name, home in index["weight_map"].items()}
@@ -50,7 +51,7 @@ def read(file: InputFile, files: ExitStack) -> Contents:
         [shard.files[0] for shard in shards.values()],
         [Shard(names[home], shard.shards[0].metadata) for home, shard in shards.items()],
         {"index": index},
-        [name for shard in shards.values() for name in shard.left_out],
+        format=(found or safetensors.FORMAT).name,
     )
 
 
@@ -116,15 +117,24 @@ def shards_of(outline: Outline) -> list[Shard]:
     return [Shard(names, metadata) for names in groups]
 
 
-def shards_named_by(index: str) -> set[str]:
-    """Those of a checkpoint that is about to be replaced, if they are named as ours are."""
+def homes_in(index: str) -> set[str]:
+    """The files that an index names. There are none if it cannot be read."""
     try:
-        with InputFile(index) as file:
-            homes = set(_read_index(file)["weight_map"].values())
+        return check_readable(index)
     except (OSError, ValueError):
         return set()
+
+
+def check_readable(index: str) -> set[str]:
+    """Returns the files that it names."""
+    with InputFile(index) as file:
+        return set(_read_index(file)["weight_map"].values())
+
+
+def shards_named_by(index: str) -> set[str]:
+    """Those of a checkpoint that is about to be replaced, if they are named as ours are."""
     ours = re.compile(rf"{re.escape(stem_of(index))}-\d+-of-\d+\.safetensors(\.new-[0-9a-f]+)?")
-    return set(filter(ours.fullmatch, homes))
+    return set(filter(ours.fullmatch, homes_in(index)))
 
 
 def _nbytes(name: str, outline: Outline) -> int:

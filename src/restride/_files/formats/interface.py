@@ -34,11 +34,12 @@ class Shard(NamedTuple):
 class Contents:
     """What a file holds. Only its headers have been read, and they have been checked."""
 
-    arrays: dict[str, Store]  # the name is "" in a format that holds one array
+    arrays: dict[str, Store]
     files: list[InputFile]
     shards: list[Shard] = field(default_factory=list)
     fields: dict[str, Any] = field(default_factory=dict)  # for its own writer, under its own name
-    left_out: list[str] = field(default_factory=list)  # the names of values that are not arrays
+    is_one_array: bool = False  # whose name is ""
+    format: str = ""  # `open_file` fills it in
 
     def check_unchanged(self) -> None:
         for file in self.files:

@@ -68,7 +68,10 @@ class Header:
 def read(file: InputFile, files: ExitStack) -> Contents:
     header = read_header(file.stream, file.name)
     return Contents(
-        {"": _store(file, file.stream.tell(), header, header.dtype)}, [file], fields={"npy": header}
+        {"": store_in(file, file.stream.tell(), header, header.dtype)},
+        [file],
+        fields={"npy": header},
+        is_one_array=True,
     )
 
 
@@ -91,7 +94,7 @@ def create(path: str, outline: Outline, drafts: Drafts) -> dict[str, Store]:
         )
     draft = drafts.add(path, len(prefix) + header.nbytes)
     draft.write(prefix)
-    return {name: _store(draft, len(prefix), header, dtype)}
+    return {name: store_in(draft, len(prefix), header, dtype)}
 
 
 FORMAT = Format("npy", r"\.npy", lambda start: start.startswith(_MAGIC), read, create, True)
@@ -103,10 +106,10 @@ def reinterpreted(contents: Contents, dtype: DType) -> Store:
     byte_order = header.descr[0]
     if dtype.itemsize > 1 and byte_order in ("<", ">") and dtype.str[0] != byte_order:
         dtype = dtype.newbyteorder(byte_order)
-    return _store(file, file.size - header.nbytes, header, dtype)
+    return store_in(file, file.size - header.nbytes, header, dtype)
 
 
-def _store(file: File, offset: int, header: Header, dtype: DType) -> Store:
+def store_in(file: File, offset: int, header: Header, dtype: DType) -> Store:
     if not header.fortran_order:
         return DenseFile(file, offset, header.shape, dtype)
     axes = tuple(reversed(range(len(header.shape))))
@@ -130,15 +133,18 @@ def descr_of(dtype: np.dtype[Any]) -> Any:
     return f"{dtype.str[0]}V{dtype.itemsize}"
 
 
-def read_header(file: BinaryIO, name: str) -> Header:
-    """Leaves `file` at the data, which is known to be all there. ValueError otherwise."""
+def read_header(file: BinaryIO, name: str, size: int | None = None) -> Header:
+    """Leaves `file` at the data, which is known to be all there. ValueError otherwise.
+
+    `size` is that of the whole, if `file` has only its start.
+    """
     header = _parse(_read_text(file, name), name)
     if header.dtype.hasobject:
         raise ValueError(
             f"{name} holds pickled Python objects, which are never loaded; "
             "save it with a numeric or fixed-width dtype"
         )
-    found = os.fstat(file.fileno()).st_size - file.tell()
+    found = (os.fstat(file.fileno()).st_size if size is None else size) - file.tell()
     if found < header.nbytes:
         raise ValueError(
             f"{name} is cut short: shape {header.shape} needs {header.nbytes:,} bytes of data "

@@ -18,12 +18,11 @@ _LONG_RUN_BYTES = 2**16
 class DenseFile(Store):
     """The array that starts `offset` bytes into a file."""
 
-    is_concurrent = True
     _flushed = 0
 
     def __init__(self, file: File, offset: int, shape: Shape, dtype: DType) -> None:
         self.file, self.name, self.offset = file, file.name, offset
-        self.shape, self.dtype = shape, dtype
+        self.shape, self.dtype, self.is_concurrent = shape, dtype, file.is_seekable
 
     def flat(self) -> "DenseFile":
         return DenseFile(self.file, self.offset, (math.prod(self.shape),), self.dtype)

@@ -1,0 +1,76 @@
+"""`restride inspect`."""
+
+import argparse
+import json
+import math
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+import restride
+from restride._cli.terminal import printable, refusing
+
+if TYPE_CHECKING:
+    from restride._files.inspection import FileInfo
+
+SUMMARY = "list the arrays and the metadata of a file or a model's folder"
+
+_WIDEST_VALUE = 80
+
+
+def register(parser: argparse.ArgumentParser) -> None:
+    parser.description = "List what PATH holds. Only its headers are read."
+    parser.epilog = "examples:\n  restride inspect model/\n  restride inspect model.gguf --json\n"
+    parser.add_argument("path", metavar="PATH", help="a file, or a model's folder")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+
+
+def run(args: argparse.Namespace) -> None:
+    with refusing():
+        info = restride.inspect(args.path)
+    if args.json:
+        arrays = {name: a._asdict() | {"dtype": str(a.dtype)} for name, a in info.arrays.items()}
+        metadata = _without_nan(info.metadata)
+        print(json.dumps({"format": info.format, "metadata": metadata, "arrays": arrays}, indent=2))
+    else:
+        print("\n".join(_lines(info)))
+
+
+def _lines(info: "FileInfo") -> list[str]:
+    rows = [("Name", "Shape", "Dtype", "Scheme" * any(a.scheme for a in info.arrays.values()))]
+    for name, array in info.arrays.items():
+        shape = " x ".join(map(str, array.shape)) or "scalar"
+        rows.append(
+            (
+                printable(name) or "-",
+                shape,
+                printable(str(array.dtype)),
+                printable(array.scheme or ""),
+            )
+        )
+    widths = [min(max(map(len, column)), _WIDEST_VALUE) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    elements: Counter[str] = Counter()
+    for array in info.arrays.values():
+        elements[array.scheme or array.dtype.name] += math.prod(array.shape)
+    count = len(info.arrays)
+    lines += ["", f"{info.format}, {count:,} array{'s' * (count != 1)}"]
+    lines += [f"  {n:,} elements of {printable(kind)}" for kind, n in elements.most_common()]
+    if info.metadata:
+        lines += ["", "Metadata"]
+    for key, value in info.metadata.items():
+        text = printable(str(value[:20] if isinstance(value, list) else value)[: _WIDEST_VALUE + 1])
+        text = text if len(text) <= _WIDEST_VALUE else f"{text[: _WIDEST_VALUE - 3]}..."
+        lines.append(
+            f"  {printable(key)}: {text}"
+            + (f" ({len(value):,} items)" if isinstance(value, list) else "")
+        )
+    return lines
+
+
+def _without_nan(value: Any) -> Any:
+    """JSON has no infinity and no NaN, so they go as text."""
+    if isinstance(value, dict):
+        return {key: _without_nan(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_nan, value))
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -13,12 +13,16 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("here")]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = "The capital of France is Paris, and the capital of Germany is Berlin. Water boils at"
 # The root mean square of the logits' error, over that of the logits around their mean.
-LOGIT_ERRORS = {None: 0, "int8": 0.1, "fp8": 0.2, "int4": 0.7, "nvfp4": 0.7, "mxfp4": 0.8}
+LOGIT_ERRORS = {None: 0, "int8": 0.07, "fp8": 0.11, "int4": 0.45, "nvfp4": 0.35, "mxfp4": 0.6}
 
 
 @pytest.fixture(scope="module")
 def torch():
-    return pytest.importorskip("torch")
+    torch = pytest.importorskip("torch")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # beside other tests, its threads would mostly wait for one another
+    yield torch
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="module")

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from restride._api.factors import whole_factor
+from restride._copy.description import read_cast
 from restride._core.cast import Rounding, cast_options
 from restride._core.layout import normalize_axes
 from restride._files.copies import result_dtype
@@ -57,11 +58,12 @@ def copy_chunked(
     if is_in_place(dst, src, target, source, axes) and isinstance(source, InMemory):
         source = Overwritten(source.array, source.name)
 
-    cast: dict[str, Any] = {"saturate": saturate, "rounding": rounding}
-    factors = {name: v for name, v in {"scale": scale, "shift": shift}.items() if v is not None}
-    trial: dict[str, Any] = dict.fromkeys(factors, 1)
-    result_dtype(source.name, source.dtype, target.dtype, **cast, **trial)
-    cast |= {name: whole_factor(v, name, target.shape, _NAME) for name, v in factors.items()}
+    # Private copies, since a factor may be a part of dst.
+    named = {"scale": scale, "shift": shift}.items()
+    scale, shift = (v if v is None else whole_factor(v, n, target.shape, _NAME) for n, v in named)
+    cast = read_cast(_NAME, None, scale, shift, saturate, rounding)
+    result_dtype(source.name, source.dtype, target.dtype, cast)
+    cast = cast.fitted(source.dtype, target.dtype, target.shape, _NAME)
 
     with ExitStack() as stack:
         report = None

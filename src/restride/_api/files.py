@@ -102,7 +102,7 @@ def _one_array(contents: Contents, wishes: Wishes) -> tuple[dict[str, Store], di
                 f"cannot be cast to {dtype}; pass the dtype that was saved, such as bfloat16"
             )
         store = npy.reinterpreted(contents, dtype)
-    return {"": store}, {"": result_dtype(f"load: {store.name}", store.dtype, dtype, **wishes.cast)}
+    return {"": store}, {"": result_dtype(f"load: {store.name}", store.dtype, dtype, wishes.cast)}
 
 
 def load_into(

@@ -1,6 +1,7 @@
 """The `restride` command. Each subcommand is a module with `register` and `run`."""
 
 import argparse
+import importlib
 import os
 import signal
 import sys
@@ -12,8 +13,9 @@ from types import FrameType
 from typing import NoReturn
 
 import restride
-from restride._cli import bench, convert, info, inspect, plan, time
 from restride._cli.terminal import CommandError, tell
+
+_COMMANDS = ("convert", "inspect", "bench", "time", "plan", "info")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -46,7 +48,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(argv: Sequence[str] | None) -> int:
-    parser = _build_parser()
+    words = sys.argv[1:] if argv is None else argv
+    # The other commands' imports would delay a small conversion.
+    parser = _build_parser(words[:1] if words and words[0] in _COMMANDS else _COMMANDS)
     try:
         args = parser.parse_args(argv)
     except SystemExit as exit:
@@ -72,7 +76,7 @@ def _run(argv: Sequence[str] | None) -> int:
     return 0
 
 
-def _build_parser() -> argparse.ArgumentParser:
+def _build_parser(names: Sequence[str] = _COMMANDS) -> argparse.ArgumentParser:
     # No abbreviations: each would become a promise that the next flag breaks.
     parser = _Parser(
         prog="restride",
@@ -82,15 +86,8 @@ def _build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"restride {restride.__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands")
-    modules = {
-        "convert": convert,
-        "inspect": inspect,
-        "bench": bench,
-        "time": time,
-        "plan": plan,
-        "info": info,
-    }
-    for name, module in modules.items():
+    for name in names:
+        module = importlib.import_module(f"{__name__}.{name}")
         command = commands.add_parser(
             name,
             help=module.SUMMARY,

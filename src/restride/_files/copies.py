@@ -6,11 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from restride._copy.allocation import allocate
-from restride._copy.description import Call, read_cast
+from restride._copy.description import Call
 from restride._copy.export import export
 from restride._copy.single import copy_into, new_copy
 from restride._core import _native
-from restride._core.cast import Cast, Rounding, drops_imaginary_part
+from restride._core.cast import NO_CAST, Cast, drops_imaginary_part
 from restride._core.dtypes import DType
 from restride._core.layout import Order, Shape
 from restride._interop.frameworks.registry import note_write
@@ -19,22 +19,13 @@ from restride._runtime.device import CPU, Device
 from restride._runtime.event import DONE, Event
 
 
-def cast_into(
-    dst: Any,
-    src: Any,
-    *,
-    scale: Any = None,
-    shift: Any = None,
-    saturate: bool = False,
-    rounding: Rounding = "trunc",
-    non_blocking: bool = False,
-) -> Event:
+def cast_into(dst: Any, src: Any, cast: Cast = NO_CAST, *, non_blocking: bool = False) -> Event:
     """Each side is a NumPy array or a Tensor."""
-    if not non_blocking and _native.copy_if_plain(
-        dst, src, "unsafe", saturate, rounding, scale, shift
-    ):
+    saturate, is_nearest = cast.options
+    rounding = "nearest" if is_nearest else "trunc"
+    is_plain = not (non_blocking or cast.factors)
+    if is_plain and _native.copy_if_plain(dst, src, "unsafe", saturate, rounding, None, None):
         return DONE
-    cast = read_cast("copyto", None, scale, shift, saturate, rounding)
     event = copy_into(dst, src, cast, Call("copyto", non_blocking=non_blocking))
     if isinstance(dst, _native.TensorBase):
         note_write(dst)
@@ -42,7 +33,10 @@ def cast_into(
 
 
 def converted(array: NDArray[Any], dtype: DType | None, order: Order = "C") -> NDArray[Any]:
-    result: NDArray[Any] = new_copy(array, None, Cast(dtype), order, Call("convert"))._storage.owner
+    made = _native.convert_if_plain(array, dtype, None, order, None, None, False, "trunc")
+    if made is None:
+        made = new_copy(array, None, Cast(dtype), order, Call("convert"))._storage.owner
+    result: NDArray[Any] = made
     return result
 
 
@@ -62,23 +56,14 @@ def as_kind(array: Any, kind: str | None, operation: str) -> Any:
     return array if kind in (None, "tensor") else export(array, kind, None, operation)
 
 
-def result_dtype(
-    name: str,
-    source: DType,
-    dtype: DType | None,
-    *,
-    scale: Any = None,
-    shift: Any = None,
-    saturate: bool = False,
-    rounding: Rounding = "trunc",
-) -> DType:
+def result_dtype(name: str, source: DType, dtype: DType | None, cast: Cast = NO_CAST) -> DType:
     """Refuses a bad cast before anything is written, and gives a dtype such as "U" its width."""
     # Between arrays this only warns, but a file may be the only copy.
     if dtype is not None and drops_imaginary_part(source, dtype):
         raise TypeError(
             f"{name} is complex, and {dtype} would drop the imaginary part; choose a complex dtype"
         )
-    cast = read_cast("convert", dtype, scale, shift, saturate, rounding)
+    cast = Cast(dtype, cast.options)
     try:
         to = new_copy(np.empty(0, source), None, cast, "C", Call("convert")).dtype
     except OverflowError as error:  # units of time that are too far apart

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from restride._core.cast import NO_CAST, Cast
 from restride._core.dtypes import DType
 from restride._files.blocks import whole
 from restride._files.copies import as_kind, converted, new_array
@@ -30,7 +31,7 @@ _MOST_MAPS = 4096  # Linux allows a process 65,530. Further files are read.
 def load_arrays(
     stores: Mapping[str, Store],
     dtypes: Mapping[str, DType],
-    cast: Mapping[str, Any],
+    cast: Cast,
     *,
     device: Device,
     kind: str | None,
@@ -102,7 +103,7 @@ def _map(stores: Mapping[str, Store]) -> dict[str, Any]:
 def _read(
     stores: Mapping[str, Store],
     dtypes: Mapping[str, DType],
-    cast: Mapping[str, Any],
+    cast: Cast,
     device: Device,
 ) -> dict[str, Any]:
     arrays: dict[str, Any] = {}
@@ -117,7 +118,7 @@ def _read(
             src = run.src
             array = new_array(src.shape, run.dtype, device, "load")
             copies.append(
-                Copy(InMemory(array, "load: the result"), src, None, cast if is_cast else {})
+                Copy(InMemory(array, "load: the result"), src, None, cast if is_cast else NO_CAST)
             )
             if len(run.names) == 1:
                 arrays[run.names[0]] = array

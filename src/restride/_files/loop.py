@@ -9,7 +9,7 @@ and casts those, and each is written while the next is prepared.
 import functools
 import math
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from restride._core import _native
+from restride._core.cast import NO_CAST, Cast
 from restride._core.dtypes import is_engine_dtype
 from restride._core.layout import Shape
 from restride._files.background import Background
@@ -31,7 +32,7 @@ from restride._files.copies import cast_into
 from restride._files.stores.dense import DenseFile
 from restride._files.stores.memory import InMemory
 from restride._files.stores.store import Scratch, Store, Transposed
-from restride._runtime.event import DONE
+from restride._runtime.event import DONE, Event
 
 Progress = Callable[[int, int], None]
 # Sees each block on the host, before and after its cast. It may be called from any thread.
@@ -44,13 +45,18 @@ _NOT_WORTH_A_THREAD = 2**18
 
 
 class Copy(NamedTuple):
-    """`src.transpose(axes)` goes to `dst`. Arrays in `cast` have as many axes as `dst`."""
+    """`src.transpose(axes)` goes to `dst`. `cast` has been fitted to `dst`."""
 
     dst: Store
     src: Store
     axes: Sequence[int] | None = None
-    cast: Mapping[str, Any] = {}
+    cast: Cast = NO_CAST
     watcher: Watcher | None = None
+
+    @property
+    def alters_values(self) -> bool:
+        """Even where the dtypes are the same."""
+        return bool(self.cast.factors or self.cast.options.saturate)
 
 
 class _Step(NamedTuple):
@@ -134,7 +140,7 @@ class _Mover:
         dst, src, axes, cast, watcher = copy
         result = dst.read(block) if isinstance(dst, InMemory) else None
         is_direct = isinstance(result, np.ndarray) and result.flags.c_contiguous
-        self._incoming.offered = result if is_direct and not (axes or cast) else None
+        self._incoming.offered = result if is_direct and not (axes or copy.alters_values) else None
         if axes is None:
             values = src.read(block, self._incoming)
         else:
@@ -149,15 +155,15 @@ class _Mover:
             self._outgoing.release()
         if result is None:
             result = self._outgoing.array(extents_of(block), dst.dtype)
-        options = {name: _part(value, block) for name, value in cast.items()}
+        cast = cast.part(block)
         if isinstance(dst, InMemory) and not dst.is_on_host:
             if dst is not self._uploaded_to:
                 self._upload.wait()
             # An upload is packed before the call returns, and travels during the next read.
-            self._upload = _cast(result, values, src.name, {**options, "non_blocking": True})
+            self._upload = _cast(result, values, src.name, cast, non_blocking=True)
             self._uploaded_to = dst
             return
-        _cast(result, values, src.name, options)
+        _cast(result, values, src.name, cast)
         if watcher is not None:
             watcher(block, values, result)
         if not isinstance(dst, InMemory):
@@ -196,7 +202,7 @@ def _untransposed(copy: Copy) -> Copy:
     if isinstance(dst, Transposed):
         back = tuple(map(dst.axes.index, range(len(axes))))
         dst, axes = dst.base, tuple(axes[axis] for axis in back)
-        cast = {k: v.transpose(back) if _varies(v) else v for k, v in cast.items()}
+        cast = cast.transposed(back)
     return Copy(dst, src, None if axes == tuple(sorted(axes)) else axes, cast, watcher)
 
 
@@ -209,7 +215,7 @@ def _pieces(copy: Copy, piece_bytes: int) -> Iterator[_Step]:
     dst, src = copy.dst, copy.src
     count = max(piece_bytes // max(dst.dtype.itemsize, src.dtype.itemsize), 1)
     flat_dst, flat_src = dst.flat(), src.flat()
-    if flat_dst is None or flat_src is None or any(map(_varies, copy.cast.values())):
+    if flat_dst is None or flat_src is None or not copy.cast.is_uniform:
         ones = (1,) * len(dst.shape)
         grain = tuple(map(math.lcm, dst.chunks or ones, src.chunks or ones))
         for block in iter_blocks(dst.shape, piece_extents(dst.shape, grain, count)):
@@ -217,7 +223,10 @@ def _pieces(copy: Copy, piece_bytes: int) -> Iterator[_Step]:
         return
     # Cuts fall on round offsets of an output file, where the page cache can use large pages.
     lead = dst.offset // dst.dtype.itemsize % count if isinstance(dst, DenseFile) else 0
-    copy, size = copy._replace(dst=flat_dst, src=flat_src), flat_dst.shape[0]
+    copy, size = (
+        copy._replace(dst=flat_dst, src=flat_src, cast=copy.cast.flattened()),
+        flat_dst.shape[0],
+    )
     for start in range(-lead, size, count):
         yield _Step(copy, (slice(max(start, 0), min(start + count, size)),))
 
@@ -269,18 +278,6 @@ def _plan(copy: Copy, max_memory: int, plans: dict[object, Shape]) -> tuple[Shap
     return alone, False
 
 
-def _varies(option: Any) -> bool:
-    return isinstance(option, np.ndarray) and option.ndim > 0
-
-
-def _part(option: Any, block: Block) -> Any:
-    """What a `scale` or `shift` that broadcasts against the whole result has for one block."""
-    if not _varies(option):
-        return option
-    parts = (slice(None) if n == 1 else part for n, part in zip(option.shape, block, strict=True))
-    return option[tuple(parts)]
-
-
 def _is_ready(values: Any, copy: Copy, writes_behind: bool) -> bool:
     """Whether what was read can be written as it is. The next read may reuse its memory."""
     return (
@@ -288,14 +285,14 @@ def _is_ready(values: Any, copy: Copy, writes_behind: bool) -> bool:
         and values.flags.c_contiguous
         and values.dtype == copy.dst.dtype
         and is_engine_dtype(values.dtype)
-        and not (copy.cast or copy.dst.keeps_blocks)
+        and not (copy.alters_values or copy.dst.keeps_blocks)
         and (isinstance(copy.src, InMemory) or not writes_behind)
     )
 
 
-def _cast(result: Any, values: Any, name: str, options: Mapping[str, Any]) -> Any:
+def _cast(result: Any, values: Any, name: str, cast: Cast, non_blocking: bool = False) -> Event:
     try:
-        return cast_into(result, values, **options)
+        return cast_into(result, values, cast, non_blocking=non_blocking)
     except (ValueError, OverflowError, RuntimeError) as error:  # such as unparsable text
         if values.dtype == result.dtype or all(is_engine_dtype(x.dtype) for x in (result, values)):
             raise

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from restride._core.cast import NO_CAST, Cast
 from restride._core.dtypes import DType
 from restride._files.atomic import Drafts
 from restride._files.formats.interface import Format, Outline, shown
@@ -24,7 +25,7 @@ MAX_MEMORY = 2**26
 def copies_into(
     places: Mapping[str, Store],
     sources: Mapping[str, Store],
-    cast: Mapping[str, Any] | None = None,
+    cast: Cast = NO_CAST,
     losses: Losses | None = None,
 ) -> list[Copy]:
     """Each source goes to the place of its name."""
@@ -32,7 +33,7 @@ def copies_into(
     wanted = ((name, sources[name], dst, dst.dtype) for name, dst in places.items())
     for run in runs_of(wanted):
         watcher = None if losses is None else losses.watcher(run.names, run.ends)
-        copies.append(Copy(run.dst, run.src, None, cast or {}, watcher))
+        copies.append(Copy(run.dst, run.src, None, cast, watcher))
     return copies
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
+from restride._core.cast import Cast, CastOptions
 from restride._core.dtypes import DType
 from restride._files.formats.interface import FLOATS, shown
 from restride._files.models import Weights
@@ -34,8 +35,8 @@ class Wishes(NamedTuple):
     dequantize: bool = False
 
     @property
-    def cast(self) -> dict[str, Any]:
-        return {"saturate": True} if self.saturate else {}
+    def cast(self) -> Cast:
+        return Cast(None, CastOptions(self.saturate))
 
 
 @dataclass

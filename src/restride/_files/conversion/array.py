@@ -1,7 +1,6 @@
 """Transposes and casts one array."""
 
-from typing import Any
-
+from restride._core.cast import Cast, cast_options
 from restride._core.layout import normalize_axes
 from restride._files.atomic import Drafts
 from restride._files.conversion.options import Options, Report
@@ -33,10 +32,8 @@ def convert_array(
         raise ValueError(f"{src} holds one array, and {flag} is for checkpoints; leave it out")
     ndim = len(source.shape)
     axes = range(ndim) if options.axes is None else normalize_axes(options.axes, ndim, "convert")
-    cast: dict[str, Any] = {}
-    if options.saturate or options.rounding != "trunc":
-        cast = {"saturate": options.saturate, "rounding": options.rounding}
-    dtype = result_dtype(src, source.dtype, options.dtype, **cast)
+    cast = Cast(None, cast_options(options.saturate, options.rounding, "convert"))
+    dtype = result_dtype(src, source.dtype, options.dtype, cast)
     shape = tuple(source.shape[axis] for axis in axes)
     outline = Outline({name: (shape, dtype)}, fields=contents.fields, order=options.order)
     losses = Losses(options.rounding == "nearest")

@@ -19,67 +19,115 @@ void prepare_factors(float* factors, Size count, float by) {
   }
 }
 
-// No NaN has a payload in its low half.
-RESTRIDE_INLINE Ints round_to_bfloat16(Floats x) {
-  const auto bits = (Vector<u32, kVector>)x;
-  return (Ints)(bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+enum class Store { Plain, Streamed, StreamedInLanes };  // NumPy aligns its arrays only to a lane
+
+RESTRIDE_INLINE Store store_for(Output out) {
+  if (!out.streams) return Store::Plain;
+  return reinterpret_cast<std::uintptr_t>(out.dst) % kVector ? Store::StreamedInLanes
+                                                             : Store::Streamed;
 }
 
-RESTRIDE_INLINE void put(char* to, Bytes<kVector> bytes, bool streams) {
-  if (!streams) return store(to, bytes);
-#if defined(__AVX2__)
-  if (reinterpret_cast<std::uintptr_t>(to) % kVector) {  // as in NumPy's arrays
+// Writes the kCount vectors that follow one another.
+template <int kCount>
+RESTRIDE_INLINE void put(char* to, const Bytes<kVector> (&vectors)[kCount], Store how) {
+  if (__builtin_expect(how == Store::Streamed, 1)) {
     RESTRIDE_UNROLL
-    for (int i = 0; i < kVector / 16; ++i) {
-      const auto quads = (Vector<long long, kVector>)bytes;
-      _mm_stream_si128(reinterpret_cast<__m128i*>(to) + i, __m128i{quads[2 * i], quads[2 * i + 1]});
+    for (int i = 0; i < kCount; ++i) store_past_cache(to + i * kVector, vectors[i]);
+#if defined(__AVX2__)
+  } else if (how == Store::StreamedInLanes) {
+    RESTRIDE_UNROLL
+    for (int i = 0; i < kCount * kVector / 8; i += 2) {
+      const auto quads = (Vector<long long, kVector>)vectors[i * 8 / kVector];
+      const __m128i lane{quads[i % (kVector / 8)], quads[i % (kVector / 8) + 1]};
+      _mm_stream_si128(reinterpret_cast<__m128i*>(to + 8 * i), lane);
     }
-    return;
-  }
 #endif
-  store_past_cache(to, bytes);
+  } else {
+    RESTRIDE_UNROLL
+    for (int i = 0; i < kCount; ++i) store(to + i * kVector, vectors[i]);
+  }
 }
 
-template <class To>
-RESTRIDE_INLINE void put_block(char* to, const Quartet& x, bool streams) {
+template <Offset kOffset, class At>
+RESTRIDE_INLINE Floats apply(Floats code, BlockFactors factors, At at) {
+  if constexpr (kOffset == Offset::ZeroPoint) code -= at(factors.offsets);
+  code *= at(factors.scales);
+  if constexpr (kOffset == Offset::Minimum) code += at(factors.offsets);
+  return code;
+}
+
+// Decodes kVector values from `first` on.
+template <class To, class Carrier, Offset kOffset, bool kPerValue>
+RESTRIDE_INLINE void decode_in_order(Bytes<kVector> (&out)[sizeof(To)], const char* carrier,
+                                     Size first, BlockFactors factors) {
+  Quartet x;
+  if constexpr (!std::is_same_v<Carrier, i8>) load_block<Carrier>(x, carrier + 2 * first);
   RESTRIDE_UNROLL
-  for (Size i = 0; i < Size{sizeof(To)}; ++i) {
-    Bytes<kVector> bytes;
-    if constexpr (std::is_same_v<To, float>) {
-      bytes = (Bytes<kVector>)x[i];
-    } else if constexpr (std::is_same_v<To, Float16>) {
-      bytes = (Bytes<kVector>)to_float16s(x[2 * i], x[2 * i + 1]);
-    } else {
-      store_collected<2>(reinterpret_cast<char*>(&bytes),
-                         pack_ints(round_to_bfloat16(x[2 * i]), round_to_bfloat16(x[2 * i + 1])));
-    }
-    put(to + i * kVector, bytes, streams);
+  for (int i = 0; i < 4; ++i) {
+    if constexpr (std::is_same_v<Carrier, i8>) x[i] = load_int8s(carrier + first + i * kFloats);
+    x[i] = apply<kOffset>(x[i], factors, [&](const float* values) RESTRIDE_INLINE_LAMBDA {
+      return factors_at<kPerValue>(values, factors.shift, first, i * kFloats);
+    });
   }
+  store_block<To>(reinterpret_cast<char*>(out), x);
+}
+
+// Of each int, the low half from `low` and the high half from `high`.
+template <std::size_t... kIndex>
+RESTRIDE_INLINE Shorts blend_halves(Words low, Words high, std::index_sequence<kIndex...>) {
+  const auto a = (Shorts)low, b = (Shorts)high;
+  return RESTRIDE_PERMUTE(a, b, (kIndex + kIndex % 2 * sizeof...(kIndex))...);
+}
+
+// The same for a vector of bfloat16s. Even and odd values are worked on apart, so nothing leaves
+// its int, and the rounding is done for both at once. No NaN has a payload that could carry.
+template <class Carrier, Offset kOffset>
+RESTRIDE_INLINE Bytes<kVector> decode_in_pairs(const char* carrier, Size first,
+                                               BlockFactors factors) {
+  Floats even, odd;
+  if constexpr (std::is_same_v<Carrier, i8>) {
+    const auto codes = (Ints)load_int8s_as_shorts(carrier + first);
+    even = __builtin_convertvector(weigh_halves<1, 0>(codes), Floats);
+    odd = __builtin_convertvector(weigh_halves<0, 1>(codes), Floats);
+  } else {
+    const auto codes = load<Words>(carrier + 2 * first);
+    even = (Floats)(codes << 16), odd = (Floats)(codes & 0xFFFF0000);
+  }
+  const auto at = [&](const float* values) RESTRIDE_INLINE_LAMBDA {
+    const Floats factor = splat<Floats>(values[first >> factors.shift]);
+#if defined(__AVX512BW__)
+    return _mm512_mask_blend_ps(0xFF00, factor, splat<Floats>(values[(first + 16) >> factors.shift]));
+#else
+    return factor;
+#endif
+  };
+  const Words a = (Words)apply<kOffset>(even, factors, at) + 0x8000;
+  const Words b = (Words)apply<kOffset>(odd, factors, at) + 0x8000;
+  constexpr auto kAll = std::make_index_sequence<kVector / 2>();
+  const Shorts is_tie = blend_halves(a, b << 16, kAll) == 0;
+  return (Bytes<kVector>)(blend_halves(a >> 16, b, kAll) & ~(is_tie & 1));
 }
 
 template <class To, class Carrier, Offset kOffset, bool kPerValue>
 void decode_steps(Output out, const char* carrier, Size count, BlockFactors factors,
                   const char* ahead, Size ahead_bytes) {
-  const Size ahead_step = ahead_bytes * kVector / count;
-  for (Size first = 0; first < count; first += kVector, ahead += ahead_step) {
+  constexpr Size kPerStep = 2 * kVector < kStep ? 2 * kVector : kStep;
+  const Size ahead_step = ahead_bytes * kPerStep / count;
+  const Store how = store_for(out);
+  for (Size step = 0; step < count; step += kPerStep, ahead += ahead_step) {
     prefetch(ahead);
-    Quartet x;
-    if constexpr (std::is_same_v<Carrier, i8>) {
-      RESTRIDE_UNROLL
-      for (int i = 0; i < 4; ++i) x[i] = load_int8s(carrier + first + i * kFloats);
-    } else {
-      load_block<Carrier>(x, carrier + first * sizeof(Carrier));
-    }
     RESTRIDE_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const auto at = [&](const float* values) RESTRIDE_INLINE_LAMBDA {
-        return factors_at<kPerValue>(values, factors.shift, first, i * kFloats);
-      };
-      if constexpr (kOffset == Offset::ZeroPoint) x[i] -= at(factors.offsets);
-      x[i] *= at(factors.scales);
-      if constexpr (kOffset == Offset::Minimum) x[i] += at(factors.offsets);
+    for (Size i = 0; i < kPerStep; i += kVector) {
+      const Size first = step + i;
+      Bytes<kVector> vectors[sizeof(To)];
+      if constexpr (std::is_same_v<To, Bfloat16> && !kPerValue) {
+        vectors[0] = decode_in_pairs<Carrier, kOffset>(carrier, first, factors);
+        vectors[1] = decode_in_pairs<Carrier, kOffset>(carrier, first + kVector / 2, factors);
+      } else {
+        decode_in_order<To, Carrier, kOffset, kPerValue>(vectors, carrier, first, factors);
+      }
+      put(out.dst + first * sizeof(To), vectors, how);
     }
-    put_block<To>(out.dst + first * sizeof(To), x, out.streams);
   }
 }
 

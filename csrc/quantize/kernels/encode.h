@@ -7,13 +7,6 @@
 namespace restride::quantize {
 namespace {
 
-// As SmallFloat, but its last code is finite.
-struct E2m1 {
-  static constexpr int kFraction = 1, kBias = 1;
-  static constexpr Specials kSpecials = Specials::Finite;
-  static constexpr i32 kSign = 8, kOverflow = 7;
-};
-
 // Calls find(x, scales) on each kVector of `factors`, which it changes. It returns the magnitudes
 // that it has stored as float16, or zeros.
 template <Size kScaleSize, class Find>
@@ -109,17 +102,38 @@ struct DivideToInteger {
   }
 };
 
-template <class Format, bool kDivides>
+// Magnitudes stay under twice the largest code's, so only the codes need a clamp.
+template <int kFraction, int kBias, u8 kLargest, u8 kSign, bool kDivides>
 struct ToFloat {
   static constexpr bool kTakesAnyBlock = kDivides;
+  static constexpr int kUnused = 7 - kFraction;
+
+  // The code, shifted left by kUnused. Adding a float whose last place is the code's makes the
+  // hardware round. The sum's high half then counts binades, and its low half the steps in one.
+  static RESTRIDE_INLINE Ints code_of(Floats magnitude) {
+    constexpr i32 kLeast = 128 - kBias, kDropped = 23 - kFraction;  // exponents
+    constexpr i32 kCancelsBias = 0x10000 - ((kLeast + kDropped) << kFraction);
+    const auto binade = greater((Floats)((Ints)magnitude & kInfinity32),
+                                (Floats)(Ints{} + (kLeast << 23)));
+    const auto rounder = (Floats)((Words)binade + ((kDropped << 23) + kCancelsBias));
+    return weigh_halves<1 << kUnused, 1>((Ints)(magnitude + rounder));
+  }
+
   static RESTRIDE_INLINE Bytes<kVector> encode(const Quartet& x, const Quartet& by) {
-    constexpr u8 kSign = Format::kSign, kLargest = kSign == 8 ? 7 : 126;
-    const auto codes = pack_quarters<u8>(
-        [&](int i) { return encode_magnitudes<Format>(kDivides ? x[i] / by[i] : x[i] * by[i]); });
-    const auto signs = (Vector<i8, kVector>)pack_quarters<i8>([&](int i) { return (Ints)x[i]; });
-    return lesser(codes, Bytes<kVector>{} + kLargest) | ((Bytes<kVector>)(signs < 0) & kSign);
+    const auto code = [&](int i) RESTRIDE_INLINE_LAMBDA {
+      const auto magnitude = (Floats)((Ints)x[i] & kHighest<i32>);
+      return code_of(kDivides ? magnitude / by[i] : magnitude * by[i]);
+    };
+    const auto codes = pack_shorts<u8>(pack_ints(code(0), code(1)) >> kUnused,
+                                       pack_ints(code(2), code(3)) >> kUnused);
+    auto signs = pack_quarters<i8>([&](int i) { return (Ints)x[i]; });
+    if (kSign != 0x80) signs = (Bytes<kVector>)((Vector<i8, kVector>)signs < 0);
+    return lesser(codes, Bytes<kVector>{} + kLargest) | (signs & kSign);
   }
 };
+template <bool kDivides>
+using ToE4m3 = ToFloat<3, 7, 126, 0x80, kDivides>;
+using ToE2m1 = ToFloat<1, 1, 7, 8, false>;
 
 // A tie goes away from zero.
 struct ToQ8 {

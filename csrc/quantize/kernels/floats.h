@@ -7,6 +7,8 @@
 namespace restride::quantize {
 namespace {
 
+using Words = Vector<u32, kVector>;
+
 constexpr Size kFloats = kVector / 4;  // in a vector
 constexpr i32 kQuietNan = 0x7FC00000;
 
@@ -27,6 +29,33 @@ RESTRIDE_INLINE Ints round_to_ints(Floats x) {
   return (Ints)_mm_cvtps_epi32(x);
 #else
   return (Ints)vcvtnq_s32_f32((float32x4_t)x);
+#endif
+}
+
+// For each int: its low half times kLow, plus its high half times kHigh. The halves are signed.
+template <int kLow, int kHigh>
+RESTRIDE_INLINE Ints weigh_halves(Ints x) {
+  [[maybe_unused]] const Ints weights = Ints{} + (kHigh << 16 | kLow);
+#if defined(__AVX512BW__)
+  return (Ints)_mm512_madd_epi16((__m512i)x, (__m512i)weights);
+#elif defined(__AVX2__)
+  return (Ints)_mm256_madd_epi16((__m256i)x, (__m256i)weights);
+#elif defined(__x86_64__)
+  return (Ints)_mm_madd_epi16((__m128i)x, (__m128i)weights);
+#else
+  return ((Ints)((Words)x << 16) >> 16) * kLow + (x >> 16) * kHigh;
+#endif
+}
+
+// Reads kVector / 2 bytes.
+RESTRIDE_INLINE Shorts load_int8s_as_shorts(const char* from) {
+#if defined(__AVX512BW__)
+  return (Shorts)_mm512_cvtepi8_epi16(load<__m256i>(from));
+#elif defined(__AVX2__)
+  return (Shorts)_mm256_cvtepi8_epi16(load<__m128i>(from));
+#else
+  const auto bytes = (Bytes<16>)Vector<u64, 16>{load<u64>(from)};
+  return (Shorts)zip<0>(bytes, bytes) >> 8;
 #endif
 }
 

@@ -34,17 +34,17 @@ constexpr void add_encoders(BlockKernels& kernels) {
   const auto of = [&](Codes codes, Rule rule) -> Encoder& {
     return kernels.encoders[int(codes)][int(rule)];
   };
-  of(Codes::E4m3, Rule::Ratio) = encoder<ToFloat<E4m3fn, true>, 0>(find_ratios<2 * 448>, 4);
+  of(Codes::E4m3, Rule::Ratio) = encoder<ToE4m3<true>, 0>(find_ratios<2 * 448>, 4);
   of(Codes::Int8, Rule::Ratio) = encoder<DivideToInteger, 0>(find_ratios<255>, 4);
   of(Codes::Int4, Rule::Ratio) =
       encoder<DivideToInteger, 0>(find_ratios<15>, 4, pack_nibbles<true>);
   of(Codes::OffsetInt4, Rule::Ratio) =
       encoder<DivideToInteger, 0>(find_ratios<15>, 4, pack_nibbles<true, 0x88>);
-  of(Codes::E4m3, Rule::PowerOfTwo) = encoder<ToFloat<E4m3fn, false>, 32>(find_powers_of_two<8>, 1);
+  of(Codes::E4m3, Rule::PowerOfTwo) = encoder<ToE4m3<false>, 32>(find_powers_of_two<8>, 1);
   of(Codes::E2m1, Rule::PowerOfTwo) =
-      encoder<ToFloat<E2m1, false>, 32>(find_powers_of_two<2>, 1, pack_nibbles<false>);
+      encoder<ToE2m1, 32>(find_powers_of_two<2>, 1, pack_nibbles<false>);
   of(Codes::E2m1, Rule::TwoLevel) =
-      encoder<ToFloat<E2m1, false>, 16>(find_two_level_scales, 1, pack_nibbles<false>);
+      encoder<ToE2m1, 16>(find_two_level_scales, 1, pack_nibbles<false>);
   of(Codes::Q8_0, Rule::Ggml) = encoder<ToQ8, 32>(find_ggml_scales<127>, 2, pack_q8_0);
   of(Codes::Q4_0, Rule::Ggml) = {
       {measure_with_signs<float>, measure_with_signs<Float16>, measure_with_signs<Bfloat16>},

@@ -82,9 +82,7 @@ class TileDecoder {
     const Span columns = tile[tile.size() - 1];
     const Size size = tiling_.value_size(), lead = tiling_.data_between(tile, next);
     tiling_.for_each_row(tile, [&](const Row& row) {
-      char* const dst = tiling_.is_staged()
-                            ? stage_.get() + row.index * columns.length * size
-                            : array_.values.first + row.values + columns.start * size;
+      char* const dst = tiling_.values_of(row, columns.start, stage_.get());
       for (Size done = 0; done < columns.length; done += kStrip) {
         const Span span{columns.start + done, std::min(kStrip, columns.length - done)};
         decode_strip(dst + done * size, row, span, lead);

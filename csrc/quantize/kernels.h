@@ -44,6 +44,7 @@ enum Findings : int { kFoundNan = 1, kFoundInfinity = 2, kFoundTooLarge = 4 };
 constexpr int kValueTypes = 3;  // that kernels read and write: float32, float16 and bfloat16
 constexpr Size kStep = 64;      // `encode` and `decode` take a multiple of this many values
 constexpr Size kStrip = 4096;   // and `unpack` at most this many
+constexpr Size kLead = 2048;    // bytes by which prefetches run ahead in a long run
 constexpr int kLeastShift = 4;  // no vector holds more than 16 floats
 
 // Value i has the factors at i >> shift. The shift is 0, or at least kLeastShift.

@@ -31,7 +31,7 @@ class TileEncoder {
         std::memcpy(stored, scales() + first * size, row_blocks_ * size);
       });
     }
-    encode(tile, next);
+    encode(tile, tiling_.is_staged() ? 0 : tiling_.values_between(tile, next));
   }
 
   // For blocks that span tiles, first: raises the array's scales to the largest magnitudes.
@@ -46,12 +46,12 @@ class TileEncoder {
   }
 
   // And then, once the scales have been found.
-  void encode_with_scales(const Tile& tile, const Tile& next) {
+  void encode_with_scales(const Tile& tile) {
     start(tile);
     for_each_block_row(tile, [&](char* stored, Size first) {
       std::memcpy(&factors_[first], stored, row_blocks_ * sizeof(float));
     });
-    encode(tile, next);
+    encode(tile, kLead);
   }
 
  private:
@@ -64,9 +64,7 @@ class TileEncoder {
   }
 
   const char* values_of(const Row& row) const {
-    const Size size = tiling_.value_size();
-    if (tiling_.is_staged()) return stage_.get() + row.index * columns_.length * size;
-    return array_.values.first + row.values + columns_.start * size;
+    return tiling_.values_of(row, columns_.start, stage_.get());
   }
 
   // Calls visit(the array's scales, the index of the tile's).
@@ -96,8 +94,7 @@ class TileEncoder {
     return blocks;
   }
 
-  void encode(const Tile& tile, const Tile& next) {
-    const Size lead = tiling_.is_staged() ? 0 : tiling_.values_between(tile, next);
+  void encode(const Tile& tile, Size lead) {
     tiling_.for_each_row(tile, [&](const Row& row) {
       for (Size done = 0; done < columns_.length; done += kStrip) {
         const Span span{columns_.start + done, std::min(kStrip, columns_.length - done)};
@@ -209,8 +206,8 @@ int quantize(const BlockedArray& array, const Encoder& encoder, float largest,
     find_largest(array, tiling, workers);
   }
   findings = find_scales_in_place(array.scales.first, tiling.blocks(), encoder);
-  tiling.for_each_tile([&](int thread, const Tile& tile, const Tile& next) {
-    workers[thread]->encode_with_scales(tile, next);
+  tiling.for_each_tile([&](int thread, const Tile& tile, const Tile&) {
+    workers[thread]->encode_with_scales(tile);
   });
   return findings;
 }

@@ -58,6 +58,8 @@ Tiling::Tiling(const BlockedArray& array, bool wants_blocks, const Settings& set
   value_type_ = is_known ? static_cast<int>(known - kValueScalars) : 0;
   is_staged_ = !is_known || values_.type.is_swapped || last().values != value_size();
   choose_tile(wants_blocks);
+  stage_pitch_ = lengths_.back() * value_size();
+  if (stage_pitch_ % 512 == 0) stage_pitch_ += kLine;  // or its rows would evict one another
 
   Tuning& tuning = settings_.tuning;
   const Size bytes = volume_ * values_.type.size;
@@ -65,7 +67,8 @@ Tiling::Tiling(const BlockedArray& array, bool wants_blocks, const Settings& set
   threads_ = shares > 1 ? int(std::min({shares, tiles_, Size{usable_threads(settings)}})) : 1;
   // A tile's copy is as far from the cache as the whole array is.
   settings_.threads = 1;
-  if (bytes > tuning.unfetched_copy) tuning.cached_copy = tuning.unfetched_copy = 0;
+  if (bytes > tuning.unfetched_copy)
+    tuning.small_copy = tuning.cached_copy = tuning.unfetched_copy = 0;
   if (!wants_blocks && bytes >= tuning.streamed_copy) tuning.cached_copy = tuning.streamed_copy = 0;
 }
 
@@ -100,11 +103,15 @@ void Tiling::merge_axes(const SmallVector<BlockAxis>& given) {
 void Tiling::choose_tile(bool wants_blocks) {
   const Tuning& tuning = settings_.tuning;
   const int rank = axes_.size();
-  const Size run = std::max<Size>(1, tuning.dst_run / value_size());  // of a tile with many rows
+  // Values in a row. Memory is fastest in long runs, and a transposed tile needs them both ways.
+  const bool is_transposed = std::any_of(axes_.begin(), axes_.end(), [&](const BlockAxis& axis) {
+    return axis.values && std::abs(axis.values) < std::abs(last().values);
+  });
+  const Size run = is_transposed ? tuning.dst_run : tuning.strip;
 
   Size height = 1;
   for (int i = 0; i < rank - 1; ++i) height *= axes_[i].block;
-  const Size width = std::min(last().extent, std::max(last().block, run / 2));
+  const Size width = std::min(last().extent, std::max(last().block, run / 4));
   // Only schemes with float32 scales have blocks of more than one row, or longer ones than this.
   const bool is_small = height == 1 && last().block <= kStep;
   has_whole_blocks_ = wants_blocks && (is_small || height * width <= 32 * tuning.largest_tile);
@@ -124,14 +131,16 @@ void Tiling::choose_tile(bool wants_blocks) {
   for (int i = 0; i < rank; ++i) lengths_.push_back(1), grow(i, 1);
   grow(rank - 1, run);
 
-  if (is_staged_) {  // long runs where the values are, too
+  if (is_transposed) {
     SmallVector<int> order;
     for (int i = 0; i < rank; ++i) order.push_back(i);
     order.sort_by([&](int i) { return std::abs(axes_[i].values); });
-    Size wanted = divide_up(run, 4);
+    Size wanted = divide_up(tuning.short_dst_run, value_size());
     for (const int i : order) grow(i, wanted), wanted = divide_up(wanted, lengths_[i]);
   }
-  const Size enough = is_staged_ ? tuning.largest_tile : tuning.strip;
+  // A tile pays for its copy, or for sharing its blocks with other tiles.
+  const bool is_dear = is_staged_ || wants_blocks != has_whole_blocks_;
+  const Size enough = is_dear ? tuning.largest_tile / value_size() : tuning.strip;
   for (int i = rank - 1; i >= 0; --i) grow(i, lengths_[i] * enough / volume);
   for (int i = 0; i < rank; ++i) tiles_ *= divide_up(axes_[i].extent, lengths_[i]);
 }
@@ -144,7 +153,7 @@ Size Tiling::blocks() const {
 
 Size Tiling::staged_bytes() const {
   if (!is_staged_) return 0;
-  return std::accumulate(lengths_.begin(), lengths_.end(), value_size(), std::multiplies<>());
+  return std::accumulate(lengths_.begin(), lengths_.end() - 1, stage_pitch_, std::multiplies<>());
 }
 
 Size Tiling::most_blocks() const {
@@ -194,10 +203,11 @@ void Tiling::copy(char* stage, const Tile& tile, bool is_fetch) const {
   SmallVector<Axis> axes;
   char* values = values_.first;
   Size pitch = staged.size;
-  for (int i = axes_.size() - 1; i >= 0; pitch *= tile[i--].length) {
+  for (int i = axes_.size() - 1; i >= 0; --i) {
     const Size stride = axes_[i].values;
     values += tile[i].start * stride;
     axes.push_back({tile[i].length, is_fetch ? stride : pitch, is_fetch ? pitch : stride, 0, 0});
+    pitch = i == axes_.size() - 1 ? stage_pitch_ : pitch * tile[i].length;
   }
   if (is_fetch) return Copy(axes, values_.type, staged, {}, settings_).run(stage, values);
   Copy(axes, staged, values_.type, {}, settings_).run(values, stage);

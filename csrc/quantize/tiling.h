@@ -45,6 +45,12 @@ class Tiling {
   Size staged_bytes() const;
   Size most_blocks() const;  // that a tile touches
 
+  // Where kernels find a row of a tile that starts at `column`.
+  char* values_of(const Row& row, Size column, char* stage) const {
+    return is_staged_ ? stage + row.index * stage_pitch_
+                      : values_.first + row.values + column * value_size();
+  }
+
   // Copies a tile's values to `stage`, or from it.
   void fetch(char* stage, const Tile& tile) const { copy(stage, tile, true); }
   void flush(char* stage, const Tile& tile) const { copy(stage, tile, false); }
@@ -95,7 +101,7 @@ class Tiling {
   Settings settings_;  // for the copies of staged tiles
   SmallVector<BlockAxis> axes_;
   SmallVector<Size> lengths_;  // of a tile
-  Size volume_ = 1, tiles_ = 1;
+  Size volume_ = 1, tiles_ = 1, stage_pitch_;
   int value_type_, threads_;
   bool is_staged_, has_whole_blocks_;
 };

@@ -96,7 +96,8 @@ RESTRIDE_INLINE Bytes<kVector> decode_in_pairs(const char* carrier, Size first,
   const auto at = [&](const float* values) RESTRIDE_INLINE_LAMBDA {
     const Floats factor = splat<Floats>(values[first >> factors.shift]);
 #if defined(__AVX512BW__)
-    return _mm512_mask_blend_ps(0xFF00, factor, splat<Floats>(values[(first + 16) >> factors.shift]));
+    return _mm512_mask_blend_ps(0xFF00, factor,
+                                splat<Floats>(values[(first + 16) >> factors.shift]));
 #else
     return factor;
 #endif

@@ -113,8 +113,8 @@ struct ToFloat {
   static RESTRIDE_INLINE Ints code_of(Floats magnitude) {
     constexpr i32 kLeast = 128 - kBias, kDropped = 23 - kFraction;  // exponents
     constexpr i32 kCancelsBias = 0x10000 - ((kLeast + kDropped) << kFraction);
-    const auto binade = greater((Floats)((Ints)magnitude & kInfinity32),
-                                (Floats)(Ints{} + (kLeast << 23)));
+    const auto binade =
+        greater((Floats)((Ints)magnitude & kInfinity32), (Floats)(Ints{} + (kLeast << 23)));
     const auto rounder = (Floats)((Words)binade + ((kDropped << 23) + kCancelsBias));
     return weigh_halves<1 << kUnused, 1>((Ints)(magnitude + rounder));
   }

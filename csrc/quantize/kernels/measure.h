@@ -26,7 +26,7 @@ RESTRIDE_INLINE i32 largest_magnitude(const char* src, Size count) {
   constexpr Size kPerLine = kLine / sizeof(Bits);
   Many parts[kLine / kVector] = {};
   for (; count >= kPerLine; count -= kPerLine, src += kLine) {
-    prefetch(src + 2048);
+    prefetch(src + kLead);
     RESTRIDE_UNROLL
     for (Size i = 0; i < kLine / kVector; ++i)
       parts[i] = greater(parts[i], load<Many>(src + i * kVector) & kHighest<Bits>);
@@ -87,6 +87,7 @@ void measure(float* largest, const char* src, Size blocks, Size block) {
   const bool has_batches = block == 1 || (block_bytes % 16 == 0 && block < kLongBlock);
   for (; has_batches && blocks >= kVector; blocks -= kVector) {
     Quartet x;
+    if (block == 1) prefetch(src + kLead);
     block == 1 ? load_block<From>(x, src)
                : greatest_of_batch<From, Bits, kHighest<Bits>>(x, src, block);
     for (const Floats& part : x) {

@@ -54,14 +54,21 @@ struct BlockFactors {
   int shift;
 };
 
+// What a kernel prefetches as it goes.
+struct Ahead {
+  std::uintptr_t first;  // one line for each line of values that it reads,
+  Size step;
+  const char* codes;  // and a byte for each value
+};
+
 // Arrays of floats and of scales are scratch, with room for kStep more.
 struct Encoder {
   // Raises each of `largest` to the greatest magnitude in its block. NaN is above infinity.
   void (*measure[kValueTypes])(float* largest, const char* src, Size blocks, Size block);
   // Turns `factors` from the largest values into what `encode` needs, and returns Findings.
   int (*find_scales)(char* scales, float* factors, Size count, float global_scale);
-  // Gives a byte for each value, and prefetches the source plus `lead`.
-  void (*encode[kValueTypes])(char* out, const char* src, Size count, BlockFactors, Size lead);
+  // Gives a byte for each value.
+  void (*encode[kValueTypes])(char* out, const char* src, Size count, BlockFactors, Ahead);
   // Null if the bytes are the codes.
   void (*pack)(char* data, const char* bytes, const char* scales, Size count);
   Size scale_size;

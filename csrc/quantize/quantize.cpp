@@ -31,7 +31,7 @@ class TileEncoder {
         std::memcpy(stored, scales() + first * size, row_blocks_ * size);
       });
     }
-    encode(tile, tiling_.is_staged() ? 0 : tiling_.values_between(tile, next));
+    encode(tile, tiling_.values_between(tile, next));
   }
 
   // For blocks that span tiles, first: raises the array's scales to the largest magnitudes.
@@ -46,12 +46,12 @@ class TileEncoder {
   }
 
   // And then, once the scales have been found.
-  void encode_with_scales(const Tile& tile) {
+  void encode_with_scales(const Tile& tile, const Tile& next) {
     start(tile);
     for_each_block_row(tile, [&](char* stored, Size first) {
       std::memcpy(&factors_[first], stored, row_blocks_ * sizeof(float));
     });
-    encode(tile, kLead);
+    encode(tile, tiling_.is_staged() ? tiling_.values_between(tile, next) : kLead);
   }
 
  private:
@@ -94,28 +94,41 @@ class TileEncoder {
     return blocks;
   }
 
+  // Memory would idle while a row is encoded, so that row's share of the values `lead` bytes on is
+  // fetched. In a transposed source, the rows that share lines each take some of the columns.
+  Ahead ahead_of(const Row& row, Span span, Size lead, const char* data) const {
+    const Size stride = tiling_.last().values, per_line = kLine / tiling_.value_size();
+    const bool is_transposed = tiling_.is_transposed();
+    const Size column =
+        span.start + (is_transposed ? row.index % per_line * span.length / per_line : 0);
+    const auto first = reinterpret_cast<std::uintptr_t>(array_.values.first);
+    return {first + row.values + column * stride + lead, is_transposed ? stride : stride * per_line,
+            data + kLead / 4};
+  }
+
   void encode(const Tile& tile, Size lead) {
     tiling_.for_each_row(tile, [&](const Row& row) {
       for (Size done = 0; done < columns_.length; done += kStrip) {
         const Span span{columns_.start + done, std::min(kStrip, columns_.length - done)};
-        encode_strip(array_.data + row.data + tiling_.packing().bytes_of(span.start),
-                     values_of(row) + done * tiling_.value_size(), span,
-                     row.block_row * row_blocks_ + span.first_block(block_) - first_block_, lead);
+        char* const data = array_.data + row.data + tiling_.packing().bytes_of(span.start);
+        encode_strip(data, values_of(row) + done * tiling_.value_size(), span,
+                     row.block_row * row_blocks_ + span.first_block(block_) - first_block_,
+                     ahead_of(row, span, lead, data));
       }
     });
   }
 
-  void encode_strip(char* data, const char* src, Span span, Size first_factor, Size lead) {
+  void encode_strip(char* data, const char* src, Span span, Size first_factor, Ahead ahead) {
     const auto kernel = encoder_.encode[tiling_.value_type()];
     const float* const factors = spreader_.spread(&factors_[first_factor], block_, span);
     const int shift = spreader_.shift();
     const Size whole = span.length & -kStep, rest = span.length - whole;
     char* const out = encoder_.pack ? bytes_ : data;
-    kernel(out, src, whole, {factors, nullptr, shift}, lead);
+    kernel(out, src, whole, {factors, nullptr, shift}, ahead);
     if (rest) {
       char in[kStep * sizeof(float)] = {}, codes[kStep];
       std::memcpy(in, src + whole * tiling_.value_size(), rest * tiling_.value_size());
-      kernel(codes, in, kStep, {factors + (whole >> shift), nullptr, shift}, 0);
+      kernel(codes, in, kStep, {factors + (whole >> shift), nullptr, shift}, ahead);
       std::memcpy(out + whole, codes, rest);
     }
     if (encoder_.pack)
@@ -206,8 +219,8 @@ int quantize(const BlockedArray& array, const Encoder& encoder, float largest,
     find_largest(array, tiling, workers);
   }
   findings = find_scales_in_place(array.scales.first, tiling.blocks(), encoder);
-  tiling.for_each_tile([&](int thread, const Tile& tile, const Tile&) {
-    workers[thread]->encode_with_scales(tile);
+  tiling.for_each_tile([&](int thread, const Tile& tile, const Tile& next) {
+    workers[thread]->encode_with_scales(tile, next);
   });
   return findings;
 }

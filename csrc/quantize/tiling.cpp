@@ -57,6 +57,9 @@ Tiling::Tiling(const BlockedArray& array, bool wants_blocks, const Settings& set
   const bool is_known = known != std::end(kValueScalars);
   value_type_ = is_known ? static_cast<int>(known - kValueScalars) : 0;
   is_staged_ = !is_known || values_.type.is_swapped || last().values != value_size();
+  is_transposed_ = std::any_of(axes_.begin(), axes_.end(), [&](const BlockAxis& axis) {
+    return axis.values && std::abs(axis.values) < std::abs(last().values);
+  });
   choose_tile(wants_blocks);
   stage_pitch_ = lengths_.back() * value_size();
   if (stage_pitch_ % 512 == 0) stage_pitch_ += kLine;  // or its rows would evict one another
@@ -67,7 +70,7 @@ Tiling::Tiling(const BlockedArray& array, bool wants_blocks, const Settings& set
   threads_ = shares > 1 ? int(std::min({shares, tiles_, Size{usable_threads(settings)}})) : 1;
   // A tile's copy is as far from the cache as the whole array is.
   settings_.threads = 1;
-  if (bytes > tuning.unfetched_copy)
+  if (bytes > tuning.unfetched_copy && wants_blocks)
     tuning.small_copy = tuning.cached_copy = tuning.unfetched_copy = 0;
   if (!wants_blocks && bytes >= tuning.streamed_copy) tuning.cached_copy = tuning.streamed_copy = 0;
 }
@@ -104,10 +107,7 @@ void Tiling::choose_tile(bool wants_blocks) {
   const Tuning& tuning = settings_.tuning;
   const int rank = axes_.size();
   // Values in a row. Memory is fastest in long runs, and a transposed tile needs them both ways.
-  const bool is_transposed = std::any_of(axes_.begin(), axes_.end(), [&](const BlockAxis& axis) {
-    return axis.values && std::abs(axis.values) < std::abs(last().values);
-  });
-  const Size run = is_transposed ? tuning.dst_run : tuning.strip;
+  const Size run = is_transposed_ ? 2 * tuning.dst_run : tuning.strip;
 
   Size height = 1;
   for (int i = 0; i < rank - 1; ++i) height *= axes_[i].block;
@@ -131,16 +131,17 @@ void Tiling::choose_tile(bool wants_blocks) {
   for (int i = 0; i < rank; ++i) lengths_.push_back(1), grow(i, 1);
   grow(rank - 1, run);
 
-  if (is_transposed) {
+  if (is_transposed_) {
     SmallVector<int> order;
     for (int i = 0; i < rank; ++i) order.push_back(i);
     order.sort_by([&](int i) { return std::abs(axes_[i].values); });
-    Size wanted = divide_up(tuning.short_dst_run, value_size());
+    Size wanted = divide_up(tuning.dst_run, 2 * value_size());
     for (const int i : order) grow(i, wanted), wanted = divide_up(wanted, lengths_[i]);
   }
   // A tile pays for its copy, or for sharing its blocks with other tiles.
   const bool is_dear = is_staged_ || wants_blocks != has_whole_blocks_;
-  const Size enough = is_dear ? tuning.largest_tile / value_size() : tuning.strip;
+  const Size enough =
+      is_dear ? tuning.largest_tile * (is_staged_ ? 1 : 4) / value_size() : tuning.strip;
   for (int i = rank - 1; i >= 0; --i) grow(i, lengths_[i] * enough / volume);
   for (int i = 0; i < rank; ++i) tiles_ *= divide_up(axes_[i].extent, lengths_[i]);
 }

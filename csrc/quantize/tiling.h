@@ -40,6 +40,7 @@ class Tiling {
 
   // Kernels work on the values where they are if they can, and otherwise on a dense copy of a tile.
   bool is_staged() const { return is_staged_; }
+  bool is_transposed() const { return is_transposed_; }
   int value_type() const { return value_type_; }
   Size value_size() const { return value_type_ ? 2 : 4; }
   Size staged_bytes() const;
@@ -103,7 +104,7 @@ class Tiling {
   SmallVector<Size> lengths_;  // of a tile
   Size volume_ = 1, tiles_ = 1, stage_pitch_;
   int value_type_, threads_;
-  bool is_staged_, has_whole_blocks_;
+  bool is_staged_, is_transposed_, has_whole_blocks_;
 };
 
 // The factors of a span's blocks, as kernels take them.

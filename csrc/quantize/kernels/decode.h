@@ -106,7 +106,8 @@ RESTRIDE_INLINE Bytes<kVector> decode_in_pairs(const char* carrier, Size first,
   const Words b = (Words)apply<kOffset>(odd, factors, at) + 0x8000;
   constexpr auto kAll = std::make_index_sequence<kVector / 2>();
   const Shorts is_tie = blend_halves(a, b << 16, kAll) == 0;
-  return (Bytes<kVector>)(blend_halves(a >> 16, b, kAll) & ~(is_tie & 1));
+  return (Bytes<kVector>)(blend_halves(a >> 16, b, kAll) &
+                          ~(Shorts)((Vector<u16, kVector>)is_tie >> 15));
 }
 
 template <class To, class Carrier, Offset kOffset, bool kPerValue>

@@ -156,11 +156,15 @@ struct ToQ4 {
 
 template <class Method, class From, bool kPerValue>
 RESTRIDE_INLINE void encode_steps(char* out, const char* src, Size count, BlockFactors factors,
-                                  Size lead) {
+                                  Ahead ahead) {
   constexpr Size kBytes = kVector * sizeof(From);
   for (Size first = 0; first < count; first += kVector, src += kBytes) {
     RESTRIDE_UNROLL
-    for (Size i = 0; i < kBytes; i += kLine) prefetch(src + lead + i);
+    for (Size i = 0; i < kBytes; i += kLine) {
+      prefetch(reinterpret_cast<const char*>(ahead.first));
+      if (kBytes >= kLine || first & kVector) ahead.first += ahead.step;
+    }
+    prefetch(ahead.codes + first);
     Quartet x, by;
     load_block<From>(x, src);
     RESTRIDE_UNROLL
@@ -171,11 +175,11 @@ RESTRIDE_INLINE void encode_steps(char* out, const char* src, Size count, BlockF
 }
 
 template <class Method, class From>
-void encode(char* out, const char* src, Size count, BlockFactors factors, Size lead) {
+void encode(char* out, const char* src, Size count, BlockFactors factors, Ahead ahead) {
   if constexpr (Method::kTakesAnyBlock) {
-    if (!factors.shift) return encode_steps<Method, From, true>(out, src, count, factors, lead);
+    if (!factors.shift) return encode_steps<Method, From, true>(out, src, count, factors, ahead);
   }
-  encode_steps<Method, From, false>(out, src, count, factors, lead);
+  encode_steps<Method, From, false>(out, src, count, factors, ahead);
 }
 
 }  // namespace

@@ -25,12 +25,21 @@ RESTRIDE_INLINE i32 largest_magnitude(const char* src, Size count) {
   using Many = Vector<Bits, kVector>;
   constexpr Size kPerLine = kLine / sizeof(Bits);
   Many parts[kLine / kVector] = {};
-  for (; count >= kPerLine; count -= kPerLine, src += kLine) {
-    prefetch(src + kLead);
+  const auto add_line = [&](const char* line) RESTRIDE_INLINE_LAMBDA {
+    prefetch(line + kLead / 2);
     RESTRIDE_UNROLL
     for (Size i = 0; i < kLine / kVector; ++i)
-      parts[i] = greater(parts[i], load<Many>(src + i * kVector) & kHighest<Bits>);
+      parts[i] = greater(parts[i], load<Many>(line + i * kVector) & kHighest<Bits>);
+  };
+  if (count >= 8 * kStrip) {  // this is a pass of its own, and memory is faster four runs abreast
+    const Size quarter = count / (4 * kPerLine) * kLine;
+    for (Size at = 0; at < quarter; at += kLine) {
+      RESTRIDE_UNROLL
+      for (int run = 0; run < 4; ++run) add_line(src + run * quarter + at);
+    }
+    src += 4 * quarter, count %= 4 * kPerLine;
   }
+  for (; count >= kPerLine; count -= kPerLine, src += kLine) add_line(src);
   for (const Many& part : parts) parts[0] = greater(parts[0], part);
   Bits largest = 0, lanes[kVector / sizeof(Bits)];
   store(lanes, parts[0]);

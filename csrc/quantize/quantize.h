@@ -32,10 +32,10 @@ struct Part {
 // An array, both as values and as codes. No extent is zero, and the last is whole pieces.
 struct BlockedArray {
   SmallVector<BlockAxis> axes;
-  Codes codes;
-  char* data;
-  Part values, scales, zeros;
-  float global_scale;
+  Codes codes = Codes::Int8;
+  char* data = nullptr;
+  Part values{}, scales{}, zeros{};
+  float global_scale = 1;
 };
 
 // Null if there is no such scheme.

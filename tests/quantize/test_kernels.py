@@ -19,6 +19,7 @@ from support.quantizing import (
     weights,
 )
 
+import restride as rs
 from restride._quantize import host
 from restride._quantize.blocks import blocking_of
 from restride._quantize.quantized import Quantized
@@ -129,8 +130,12 @@ def test_dequantising_in_any_layout(isa, arenas, scheme, rounds):
             host.decode(q, out)
         layouts = {name: (part.dtype, part.strides) for name, part in parts.items()}
         context = f"{q} {layouts} -> {dtype} {out.strides} {tuning}"
-        raw = f"V{dtype.itemsize}"
-        assert_same_values(out.view(raw).copy().view(dtype), expected_values(q, dtype), context)
+        raw, expected = f"V{dtype.itemsize}", expected_values(q, dtype)
+        assert_same_values(out.view(raw).copy().view(dtype), expected, context)
+        axes = tuple(rng.permutation(len(shape)).tolist())
+        with tuned(**tuning):
+            fresh = rs.dequantize(q, dtype, axes=axes)
+        assert_same_values(fresh, expected.transpose(axes), f"{context} {axes}")
         offset = out.ctypes.data - memory.ctypes.data
         np.ndarray(shape, raw, expected_memory, offset, out.strides)[...] = out.view(raw)
         assert np.array_equal(memory, expected_memory), context

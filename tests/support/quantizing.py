@@ -116,6 +116,9 @@ class EmulatedKernels:
         self.server = start_emulated("quantize_server", isa)
         self.ends = itertools.cycle([1, 1, 0])  # which end of a part is against a guard page
 
+    def dequantize_if_plain(self, *arguments):
+        return None
+
     def largest_magnitude(self, values):
         return self._call(0, (values, None, None, None), [], (1,) * values.ndim)
 

@@ -72,6 +72,8 @@ def dequantize(
             f"dequantize: q must be a Quantized, not {type(q).__name__}; describe its parts with "
             "Quantized(scheme, shape, data, scales)"
         )
+    if out is None and (result := host.decode_if_plain(q, dtype, axes)) is not None:
+        return result
     dtype, found = as_dtype(dtype, operation), read_parts(q, operation)
     for name, part in zip(Parts._fields[1:], q._parts[1:], strict=True):
         if part is not None:

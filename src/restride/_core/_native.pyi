@@ -109,7 +109,7 @@ def encode_blocks(
     largest: float | None,
     /,
 ) -> int:
-    """Fills `data` and `scales`, which are dense and of the values' rank. Returns findings."""
+    """Fills `data` and `scales`, which are dense. Returns findings."""
 
 def decode_blocks(
     values: NDArray[Any],
@@ -122,6 +122,17 @@ def decode_blocks(
     /,
 ) -> None:
     """Fills `values`. The caller has ruled out every overlap."""
+
+def dequantize_if_plain(
+    shape: tuple[int, ...],
+    codes: int,
+    block: tuple[int, ...],
+    dtype: Any,
+    axes: Any,
+    /,
+    *parts: Any,
+) -> Any:
+    """`dequantize` without `out`, or None unless the call is plainly valid."""
 
 def set_pool_limit(idle_bytes: int, /) -> None: ...
 def trim_pool() -> None: ...

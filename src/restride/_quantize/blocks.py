@@ -1,5 +1,6 @@
 """The shapes of a quantised array's parts."""
 
+import functools
 import operator
 from typing import Any, NamedTuple
 
@@ -22,6 +23,12 @@ class Blocking(NamedTuple):
 
 def blocking_of(scheme: Scheme, shape: Shape, block: Any, operation: str) -> Blocking:
     """Refuses a shape or a block that the scheme cannot hold."""
+    lengths = None if block is None else as_integers(block, "block", operation)
+    return _blocking_of(scheme, shape, lengths, operation)
+
+
+@functools.lru_cache(256)
+def _blocking_of(scheme: Scheme, shape: Shape, block: Shape | None, operation: str) -> Blocking:
     values, size = scheme.piece
     multiple = scheme.block or values
     if (shape[-1] if shape else 1) % multiple:
@@ -30,7 +37,7 @@ def blocking_of(scheme: Scheme, shape: Shape, block: Any, operation: str) -> Blo
             f"the shape is {shape}; pad or reshape the array, or use 'fp8' or 'int8'"
         )
     if block is not None:
-        block = _as_block(block, shape, operation)
+        _check_block(block, shape, operation)
     if scheme.block is not None:
         fixed = (1,) * (len(shape) - 1) + (scheme.block,)
         if block not in (None, fixed):
@@ -61,11 +68,9 @@ def as_integers(given: Any, name: str, operation: str) -> Shape:
         ) from None
 
 
-def _as_block(given: Any, shape: Shape, operation: str) -> Shape:
-    block = as_integers(given, "block", operation)
+def _check_block(block: Shape, shape: Shape, operation: str) -> None:
     if len(block) != len(shape) or any(length < 1 and length != -1 for length in block):
         raise ValueError(
             f"{operation}: block is {block} but the shape is {shape}; give each axis a positive "
             "length, or -1 for the whole axis"
         )
-    return block

@@ -78,7 +78,7 @@ def encode_as(
             scheme.codes,
             blocking.lengths,
             data,
-            None if scales is None else scales.reshape(blocking.grid),
+            scales,
             1.0 if global_scale is None else float(global_scale),
             scheme.rule,
             largest if blocking.block is None else None,
@@ -89,6 +89,12 @@ def encode_as(
         scales.fill(_SCALE_OF_ZEROS)
     parts = Parts(data, scales, None, global_scale)
     return assemble(blocking, parts, sum([part.nbytes for part in parts if part is not None]))
+
+
+def decode_if_plain(q: Quantized, dtype: Any, axes: Any) -> Any:
+    """A new array if the parts are ordinary NumPy or PyTorch arrays on the host, or else None."""
+    scheme, shape, _, lengths, _, _ = q._blocking
+    return _native.dequantize_if_plain(shape, scheme.codes, lengths, dtype, axes, *q._parts)
 
 
 def decode(q: Quantized, out: NDArray[Any], parts: Parts | None = None) -> None:

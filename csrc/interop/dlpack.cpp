@@ -1,4 +1,4 @@
-// DLPack capsules, in and out. _interop/dlpack.py decides what may be exported.
+// DLPack capsules, in and out. _interop/protocols/dlpack.py decides what may be exported.
 #include <unistd.h>
 
 #include <algorithm>
@@ -307,7 +307,8 @@ bool returns_false(PyObject* object, PyObject* method) {
   return is_false;
 }
 
-// The usual case of `_read_unusual` in _interop/pytorch.py, which says why each step is needed.
+// The usual case of `_read_unusual` in _interop/frameworks/pytorch.py, which says why each step is
+// needed.
 PyObject* from_torch(PyObject* module, PyObject* const* args, Py_ssize_t count) {
   static PyObject* const is_conj = PyUnicode_InternFromString("is_conj");
   static PyObject* const is_neg = PyUnicode_InternFromString("is_neg");

@@ -204,7 +204,7 @@ class Tensor(TensorBase):
         return cuda_array_interface.describe(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        array: NDArray[Any] = export(self, "numpy", None, "__array__")
+        array = as_ndarray(self, "__array__: the tensor", writes=True)
         if dtype is None or np.dtype(dtype) == self.dtype:
             return export(self, "numpy", True, "__array__") if copy else array
         if copy is False:

@@ -281,6 +281,15 @@ def test_an_exported_tensor_is_ordered_both_ways(device, ordinal, is_released):
     assert (distinct(tensor), distinct(copied), set(seen())) == ({3}, {2}, {2})
 
 
+def test_every_stream_follows_the_last_work_of_a_consumer_that_has_let_go(device, ordinal):
+    tensor, stream = filled(device, 1), Stream(ordinal)
+    held = Import(tensor.__dlpack__(stream=stream.handle))
+    stream.fill(held.address, 2)
+    held.release()
+    first, second = (tensor.to(stream=rs.Stream(device), non_blocking=True) for _ in range(2))
+    assert (distinct(second), distinct(first)) == ({2}, {2})
+
+
 def test_a_released_tensor_no_longer_blocks(device, ordinal, gate):
     tensor = filled(device, 1)
     Import(tensor.__dlpack__(stream=1)).release()

@@ -83,9 +83,11 @@ def check_casting(casting: object, operation: str) -> None:
 
 
 def check_cast(source: DType, target: DType, casting: Any, operation: str) -> None:
-    if np.can_cast(source, target, casting):
+    # Before 0.7, ml_dtypes tells NumPy of no casts between some of its own types.
+    is_known = is_engine_dtype(source) and is_engine_dtype(target)
+    if (is_known and casting == "unsafe") or np.can_cast(source, target, casting):
         return
-    if np.can_cast(source, target, "unsafe"):
+    if is_known or np.can_cast(source, target, "unsafe"):
         raise TypeError(
             f"{operation}: casting={casting!r} forbids a cast from {source} to {target}; "
             "pass casting='unsafe' to allow it"

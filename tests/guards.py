@@ -16,7 +16,7 @@ _PATIENCE = 180  # seconds. Some guards prevent a deadlock.
 RACES, TREES, SCALING = "copy/test_races.py", "copy/test_trees.py", "copy/test_scaling.py"
 INTERRUPTS, FAILURES = "copy/test_interrupts.py", "copy/test_failures.py"
 THREADS, CUDA = "copy/test_threaded_programs.py", "interop/test_cuda_exchange.py"
-HOST, STACK = "copy/test_host.py", "copy/test_stack.py"
+HOST, STACK, POOLS = "copy/test_host.py", "copy/test_stack.py", "copy/test_pools.py"
 
 
 class Guard(NamedTuple):
@@ -66,7 +66,7 @@ GUARDS = {
     ),
     **_in(
         "_runtime/pool",
-        consumers_fence=("block.home = self._released", "pass", "copy/test_pools.py"),
+        consumers_fence=("block.home = self._released", "pass", POOLS),
     ),
     **_in(
         "_runtime/external",
@@ -116,7 +116,7 @@ GUARDS = {
     ),
     **_in(
         "_copy/allocation",
-        pinned_results=("context_of(device).pinned.mark_shared(storage.owner)", "pass", CUDA),
+        pinned_results=("context_of(device).pinned.mark_shared(storage.owner)", "pass", POOLS),
     ),
 }
 

@@ -298,3 +298,15 @@ def test_synchronize_covers_work_on_the_host_too(device, gate):
         event = rs.copyto(result, source, stream=stream, non_blocking=True, borrow=True)
         synchronize()
         assert (result.all(), event.is_done) == (True, True)
+
+
+def test_a_stream_is_busy_until_its_helper_has_unpacked(accelerator):
+    stream, source = rs.Stream(accelerator), filled(accelerator, 1, 64)
+    helper, result = queue_of(stream).helper, filled("cpu", 0, 64, "i8")
+    release = helper.backend.hold(helper.native)
+    rs.copyto(result, source, stream=stream, non_blocking=True)
+    after = stream.record()
+    drain(stream)
+    is_early = after.is_done
+    release()
+    assert (is_early, distinct(result)) == (False, {1})

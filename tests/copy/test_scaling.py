@@ -148,6 +148,13 @@ class TestNoRaces:
             rs.synchronize()
 
 
+def test_a_blocking_copy_on_the_host_waits_for_its_factors(device, gate):
+    scale, twos = filled(device, 0, 8, "f4"), filled(device, 2, 8, "f4")
+    gate(device)
+    rs.copyto(scale, twos, non_blocking=True)
+    assert set(rs.convert(np.full(8, 3, "f4"), scale=scale).tolist()) == {6}
+
+
 def test_bad_factors_write_nothing(device):
     tensor = filled(device, 1, (2, 3), "f4")
     for options, error, message in [

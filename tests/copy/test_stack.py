@@ -114,6 +114,14 @@ def test_arrays_that_are_still_being_written(device, gate):
     assert distinct(result) == {1}
 
 
+def test_a_blocking_stack_waits_for_its_arrays(device, gate):
+    late, ones = [filled("cpu", 0) for _ in range(3)], filled(device, 1)
+    gate(device)
+    for tensor in late:
+        rs.copyto(tensor, ones, non_blocking=True)
+    assert distinct(rs.stack(late, device=device)) == {1}
+
+
 def test_bad_input_names_the_array(device):
     good = np.ones((2, 3), "f4")
     for arrays, options, error, message in [

@@ -282,11 +282,12 @@ def test_an_exported_tensor_is_ordered_both_ways(device, ordinal, is_released):
 
 
 def test_every_stream_follows_the_last_work_of_a_consumer_that_has_let_go(device, ordinal):
-    tensor, stream = filled(device, 1), Stream(ordinal)
+    (tensor, first, second), stream = (filled(device, 1) for _ in range(3)), Stream(ordinal)
     held = Import(tensor.__dlpack__(stream=stream.handle))
     stream.fill(held.address, 2)
     held.release()
-    first, second = (tensor.to(stream=rs.Stream(device), non_blocking=True) for _ in range(2))
+    rs.copyto(first, tensor, stream=rs.Stream(device), non_blocking=True)
+    rs.copyto(second, tensor, stream=rs.Stream(device))
     assert (distinct(second), distinct(first)) == ({2}, {2})
 
 

@@ -132,7 +132,7 @@ class EmulatedKernels:
     def _call(self, call, parts, written, block, codes=0, rule=0, global_scale=1, largest=-1):
         rank = len(block)
         numbers = [rs.get_num_threads(), *_native.tuning().values(), call, codes, rule, rank]
-        strides = [(0,) * rank if part is None else part.strides for part in parts]
+        strides = [part.strides if np.ndim(part) else (0,) * rank for part in parts]
         numbers += itertools.chain(*zip(parts[0].shape, block, *strides, strict=True))
         request = (
             np.array(numbers, "i8").tobytes() + np.array([global_scale, largest], F32).tobytes()

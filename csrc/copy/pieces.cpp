@@ -170,7 +170,7 @@ void PiecePlan::halve() {
   for (int i = 0; i < axes.size(); ++i) {
     const Size src = std::abs(axes[i].src) * sizes[kDestination],
                dst = axes[i].dst * sizes[kSource];
-    const Size width = block[i] * (src ? std::min(src, dst) : dst);
+    const Size width = block[i] * (src ? std::min(src, dst) : dst) * (i == 0 && is_cast ? 1 : 3);
     if (block[i] > 1 && width >= widest) chosen = i, widest = width;
   }
   Size& length = block[chosen];
@@ -184,29 +184,26 @@ void run_tiles(const Task& task, const PiecePlan& plan, Size first, Size count, 
     piece.set_shape(plan.block);
     return piece.copy(task, {});
   }
-  SmallVector<Size> starts, extents;
-  Offsets at{};
+  SmallVector<Size> index, extents;
   for (int i = 0; i < plan.axes.size(); ++i) {
     const Size pieces = first ? (plan.axes[i].extent - 1) / plan.block[i] + 1 : 1;
-    starts.push_back(first % pieces * plan.block[i]);
+    index.push_back(first % pieces);
     first /= pieces;
-    at.move(plan.axes[i], starts[i]);
     extents.push_back(0);
   }
   while (count--) {
-    bool is_same_shape = true;
-    for (int i = 0; i < starts.size(); ++i) {
-      const Size extent = std::min(plan.block[i], plan.axes[i].extent - starts[i]);
-      is_same_shape &= std::exchange(extents[i], extent) == extent;
+    Offsets at{};
+    bool is_same_shape = true, carries = true;
+    for (int i = 0; i < index.size(); ++i) {
+      const Size start = plan.start(i, index[i]), end = plan.start(i, index[i] + 1);
+      at.move(plan.axes[i], start);
+      is_same_shape &= std::exchange(extents[i], end - start) == end - start;
+      if (!carries) continue;
+      carries = end == plan.axes[i].extent;
+      index[i] = carries ? 0 : index[i] + 1;
     }
     if (!is_same_shape) piece.set_shape(extents);
     piece.copy(task, at);
-    for (int i = 0; i < starts.size(); ++i) {
-      const Size move = starts[i] + extents[i] < plan.axes[i].extent ? extents[i] : -starts[i];
-      starts[i] += move;
-      at.move(plan.axes[i], move);
-      if (move > 0) break;
-    }
   }
 }
 

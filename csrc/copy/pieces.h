@@ -26,6 +26,12 @@ struct PiecePlan {
   bool is_buffered[kOperands];
   int run_axes;
 
+  // The last piece takes from the one before it, so that it is no sliver.
+  Size start(int axis, Size piece) const {
+    const Size extent = axes[axis].extent, even = piece * block[axis];
+    return even >= extent ? extent : std::min(even, extent - std::min(kCastBlock, block[axis] / 2));
+  }
+
  private:
   void order_axes(const Layout& layout);
   Size choose_buffers();

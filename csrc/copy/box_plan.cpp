@@ -133,15 +133,9 @@ class BoxPlanner {
 
   // Whether the source rows of a tile crowd a few sets of the first-level cache.
   bool rows_alias() const {
-    constexpr Size kSets = 64, kWays = 8;
-    if (plan_.src.runs <= kWays) return false;
-    if (plan_.src.rows.size() > 1) return true;
-    const Size pitch = std::abs(axes_[plan_.src.rows[0]].src);
-    Size lines_in_set[kSets] = {};
-    for (Size row = 0; row < plan_.src.runs; ++row) {
-      if (++lines_in_set[row * pitch / kLine % kSets] > kWays) return true;
-    }
-    return false;
+    constexpr Size kWays = 8;
+    return plan_.src.runs > kWays && (plan_.src.rows.size() > 1 ||
+                                      crowds_cache(plan_.src.runs, axes_[plan_.src.rows[0]].src));
   }
 
   void set_cell(int cell_end) {
@@ -184,7 +178,7 @@ class BoxPlanner {
     tabulate(cell_end);
     plan_.method = is_in_order ? Method::Rows : Method::Gather;
     set_piece(1);
-    plan_.cycles = (unit_.src & (unit_.src - 1) ? 1.5 : 1) + unit_.src / 32.0;
+    plan_.cycles = is_in_order ? 0 : (unit_.src & (unit_.src - 1) ? 1.5 : 1) + unit_.src / 32.0;
     if (is_in_order || !kernels_.shuffle || unit_.src >= kLane) return;
 
     const Size cell_units = plan_.cell_units;

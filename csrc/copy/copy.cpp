@@ -25,12 +25,11 @@ Copy::Copy(const SmallVector<Axis>& axes, ElementType from, ElementType to, Cast
     : settings_(settings),
       cast_(from, to, options, *settings.kernels->casts),
       layout_(simplify(axes, from.size, to.size, !cast_.empty(), options.factor_size)),
-      units_(layout_.units()),
-      factor_size_(options.factor_size) {}
+      units_(layout_.units()) {}
 
 Copy::Route Copy::route() const {
   const Tuning& tuning = settings_.tuning;
-  if (layout_.is_dense() && !layout_.is_scaled && traffic() <= tuning.cached_copy)
+  if (layout_.is_dense() && !layout_.factor_size && traffic() <= tuning.cached_copy)
     return Route::Dense;
   const bool is_streamed = units_ * layout_.unit.dst >= tuning.streamed_copy;
   return traffic() <= tuning.small_copy && !is_streamed ? Route::Pieces : Route::Planned;
@@ -68,8 +67,8 @@ void Copy::run(char* dst, const char* src, const char* scale, const char* shift)
                   src,
                   scale + layout_.origin.scale,
                   shift + layout_.origin.shift,
-                  factor_size_};
-  if (chosen == Route::Pieces) return run_plan(task, PiecePlan(layout_, factor_size_, task.tuning));
+                  layout_.factor_size};
+  if (chosen == Route::Pieces) return run_plan(task, PiecePlan(layout_, task.tuning));
   std::visit([&](const auto& plan) { run_plan(task, plan); },
              *plan_for(layout_, dst, src, task.kernels, task.tuning));
 }
@@ -100,12 +99,17 @@ void Copy::run_plan(const Task& task, const AnyPlan& plan) const {
 
 std::string Copy::describe() const {
   if (route() == Route::Dense) return "dense";
-  if (route() == Route::Pieces) {
-    const PiecePlan plan(layout_, factor_size_, settings_.tuning);
-    return restride::describe(plan, *settings_.kernels);
-  }
-  return std::visit([](const auto& plan) { return restride::describe(plan); },
-                    *plan_for(layout_, nullptr, nullptr, *settings_.kernels, settings_.tuning));
+  if (route() == Route::Pieces)
+    return restride::describe(PiecePlan(layout_, settings_.tuning), *settings_.kernels);
+  return std::visit(
+      [&](const auto& plan) {
+        if constexpr (std::is_same_v<decltype(plan), const PiecePlan&>) {
+          return restride::describe(plan, *settings_.kernels);
+        } else {
+          return restride::describe(plan);
+        }
+      },
+      *plan_for(layout_, nullptr, nullptr, *settings_.kernels, settings_.tuning));
 }
 
 }  // namespace restride

@@ -47,7 +47,7 @@ class Copy {
   const Settings settings_;
   const CastChain cast_;
   const Layout layout_;
-  const Size units_, factor_size_;
+  const Size units_;
 };
 
 }  // namespace restride

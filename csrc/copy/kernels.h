@@ -169,6 +169,17 @@ struct Block {
 using BlockKernel = void (*)(char* dst, const char* src, const Block& block);
 constexpr Size kMostChannels = 8, kWidestChannel = 8;
 
+// Unit i of column j comes from rows[i] + j * step. Each column starts a line, at dst + offsets[j].
+// The rows make whole lines, and the columns at least a square.
+struct Band {
+  char* dst;
+  const Size* offsets;
+  const char* const* rows;
+  const char* const* ahead;  // rows to prefetch,
+  Size lead;                 // from this far into them
+  Size row_count, columns, step;
+};
+
 struct Kernels {
   const char* name;
   const CastKernels* casts;
@@ -183,6 +194,8 @@ struct Kernels {
   // Null without a byte-shuffle instruction.
   void (*shuffle)(char* out, const char* src, Size groups, const Shuffle& shuffle, Sweep& sweep,
                   Leads leads);
+  void (*stream_lines[17])(const Band& band);  // by unit size: 2, 4, 8 or 16
+  void (*fence)();                             // makes those lines visible to other threads
   void (*finish_sweep)(Sweep& sweep);
   void (*finish_row_sweep)(RowSweep& sweep);
   // Cuts `data`, which is scratch, into blocks of at most a line, and writes each as a line.

@@ -35,10 +35,10 @@ bool Layout::is_dense() const {
 }
 
 Layout simplify(const SmallVector<Axis>& axes, Size src_size, Size dst_size, bool is_cast,
-                bool is_scaled) {
+                Size factor_size) {
   Layout layout;
   layout.is_cast = is_cast;
-  layout.is_scaled = is_scaled;
+  layout.factor_size = factor_size;
   Unit& unit = layout.unit;
   unit = is_cast ? Unit{src_size, dst_size, 1, 0, 0} : Unit{1, 1, 1, 0, 0};
   if (!is_cast && src_size > 1) layout.axes.push_back({src_size, 1, 1, 0, 0});

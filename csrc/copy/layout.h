@@ -44,7 +44,8 @@ struct Unit {
 struct Layout {
   SmallVector<Axis> axes;  // the destination's fastest first; its strides are positive
   Unit unit;
-  bool is_cast, is_scaled;
+  bool is_cast;
+  Size factor_size;  // of a scale or a shift; 0 without them
   Offsets origin{};  // of the first unit, from the first element as given
 
   Size units() const;
@@ -53,7 +54,7 @@ struct Layout {
 
 // No extent may be zero. Without a cast, the element's type is forgotten: it is just bytes.
 Layout simplify(const SmallVector<Axis>& axes, Size src_size, Size dst_size, bool is_cast,
-                bool is_scaled);
+                Size factor_size);
 
 // A quick proof that no two destination elements share a byte. False means "not sure".
 bool has_distinct_destination(const Layout& layout);

@@ -34,7 +34,7 @@ class MatrixPlanner {
     if (std::min(unit_.src, unit_.dst) > kWidestTransposed || !group_axes()) return false;
     // Eight-byte elements cost too little to transpose.
     plan_.is_narrowed = unit_.dst < unit_.src && unit_.src <= 4 * unit_.elements &&
-                        !layout_.is_scaled && height_ >= 8 &&
+                        !layout_.factor_size && height_ >= 8 &&
                         width_ * unit_.elements >= 4 * kCastBlock;
     plan_.kernel_unit = plan_.is_narrowed ? unit_.dst : unit_.src;
     if (plan_.kernel_unit > kWidestTransposed) return false;
@@ -110,16 +110,6 @@ class MatrixPlanner {
     }
   }
 
-  // Whether that many rows crowd a few sets of the first-level cache.
-  bool rows_alias(Size rows, Size pitch) const {
-    constexpr Size kSets = 64, kWays = 8;
-    Size lines_in_set[kSets] = {};
-    for (Size row = 0; row < std::min(rows, kSets * kWays / 2); ++row) {
-      if (++lines_in_set[row * std::abs(pitch) / kLine % kSets] > kWays) return true;
-    }
-    return false;
-  }
-
   // Whether every run starts at the same place in a line.
   bool keeps_place_in_line(Size Axis::* stride, const SmallVector<Axis>& others) const {
     const auto is_whole = [&](const Axis& axis) { return axis.*stride % kLine == 0; };
@@ -179,7 +169,7 @@ class MatrixPlanner {
     const Size rows = plan_.row_cuts.size, pitch = plan_.rows[0].src;
     const bool is_packed = can_be_one_run() && std::abs(pitch) < kLongRun / 2;
     plan_.is_staged = plan_.rows.size() > 1 || plan_.is_narrowed || plan_.is_stepped() ||
-                      (plan_.is_streamed && !is_packed && rows_alias(rows, pitch));
+                      (plan_.is_streamed && !is_packed && crowds_cache(rows, pitch));
     const Size fitting = tuning_.largest_tile / (rows * plan_.kernel_unit);
     const bool may_be_large = plan_.is_staged || plan_.is_merged || !plan_.is_prefetched;
     const Size run = std::max(tuning_.src_run, tuning_.smallest_tile / rows);
@@ -273,8 +263,8 @@ class MatrixPlanner {
     const bool is_exact =
         plan_.kernel_unit == lowest_bit(plan_.kernel_unit) && height_ >= plan_.side;
     plan_.is_direct = !plan_.is_streamed && !casts_late && is_exact && plan_.columns.size() == 1;
-    plan_.is_crowded = rows_alias(plan_.block, plan_.columns[0].dst) ||
-                       (!plan_.is_staged && rows_alias(plan_.block, plan_.rows[0].src));
+    plan_.is_crowded = crowds_cache(plan_.block, plan_.columns[0].dst) ||
+                       (!plan_.is_staged && crowds_cache(plan_.block, plan_.rows[0].src));
   }
 
   const Layout& layout_;

@@ -59,7 +59,7 @@ bool Mover::choose_transpose(const Kernels& kernels) {
            pixels.count * unit >= kLane && kernels.split[unit][channels.count];
   };
   block_.loops[0] = rows, block_.loops[1] = columns;
-  method_ = "shuffle";
+  kind_ = Kind::Channels;
   if (has_channels(rows, columns, columns.dst)) {
     kernel_ = kernels.merge[unit][rows.count];
   } else if (has_channels(columns, rows, rows.src)) {
@@ -69,7 +69,7 @@ bool Mover::choose_transpose(const Kernels& kernels) {
     const Size least_side = unit == 1 ? 8 : unit == 8 ? 2 : 4;
     kernel_ = kernels.transpose_block[unit];
     if (!kernel_ || std::min(rows.count, columns.count) < least_side) return false;
-    method_ = "transpose";
+    kind_ = Kind::Transpose;
   }
   origin_.src = -back * unit, origin_.dst = -back * columns.dst;
   outer_.erase(index);
@@ -107,19 +107,45 @@ bool Mover::choose_shuffle(const Kernels& kernels) {
     *pick = pick[-cells.dst] + cells.src;
 
   kernel_ = kernels.shuffle_block;
-  method_ = "shuffle";
+  kind_ = Kind::Windows;
   block_.loops[1] = take(has_cell);
-  if (has_cell) outer_.pop_front();
+  block_.loops[0] = has_cell ? take(0) : cell;
   return true;
 }
 
 void Mover::choose_plain_moves(const Kernels& kernels) {
   kernel_ = kernels.move_block;
-  method_ = block_.unit > kWidestUnit ? "rows" : "gather";
+  kind_ = Kind::Plain;
   Loop* const loops = block_.loops;
   for (int i = 0; i < 3; ++i) loops[i] = take(0);
   if (block_.unit < kLane && loops[0].count < 4 && loops[1].count > loops[0].count)
     std::swap(loops[0], loops[1]);
+}
+
+const char* Mover::method() const {
+  if (kind_ == Kind::Plain) return block_.unit > kWidestUnit ? "rows" : "gather";
+  return kind_ == Kind::Transpose ? "transpose" : "shuffle";
+}
+
+double Mover::cycles_per_byte() const {
+  constexpr double kCall = 30, kLoop = 6;
+  const Size unit = block_.unit, inner = block_.loops[0].count, middle = block_.loops[1].count;
+  double plane = kLoop;  // cycles for the first two loops
+  if (kind_ == Kind::Plain) {
+    const bool is_one_move = unit <= kLane && (unit & (unit - 1)) == 0;
+    plane += middle * (kLoop / 2 + inner * (is_one_move ? 1.2 : 2.5 + unit / 24.0));
+  } else if (kind_ == Kind::Transpose) {
+    const bool has_halves = unit <= 2 && std::min(inner, middle) * unit < kLane;
+    const Size side = transposed_side(unit) / (has_halves ? 2 : 1);
+    plane += round_up(inner, side) * round_up(middle, side) * unit * (has_halves ? 0.2 : 0.11) +
+             middle / side * kLoop / 2;
+  } else if (kind_ == Kind::Channels) {
+    plane += 0.07 * inner * round_up(middle * unit, 2 * kLane);
+  } else {
+    const Window& window = block_.window;
+    plane += 1.5 * (window.count + (middle - window.count * window.cells) * inner * unit);
+  }
+  return (plane + kCall / block_.loops[2].count) / (inner * middle * unit);
 }
 
 void Mover::run(char* dst, const char* src, int depth) const {

@@ -15,9 +15,11 @@ class Mover {
     run(dst + origin_.dst, src + origin_.src, outer_.size());
   }
 
-  const char* method() const { return method_; }
-  Size units_in_call() const {
-    return block_.loops[0].count * block_.loops[1].count * block_.loops[2].count;
+  const char* method() const;
+  double cycles_per_byte() const;  // an estimate
+  bool regroups() const { return kind_ == Kind::Channels; }
+  bool revisits_lines() const {
+    return kind_ == Kind::Transpose || (kind_ == Kind::Plain && block_.unit < kLine);
   }
 
  private:
@@ -30,7 +32,7 @@ class Mover {
   SmallVector<Loop> outer_;  // around the block, fastest first
   Block block_;
   BlockKernel kernel_;
-  const char* method_;
+  enum class Kind { Plain, Transpose, Channels, Windows } kind_;
   Offsets origin_;
 };
 

@@ -10,6 +10,7 @@ namespace {
 
 constexpr Size kBuffer = 16384;               // bytes
 constexpr Size kWorthACall = 2 * kCastBlock;  // elements: shorter runs are cast together
+constexpr double kCastCall = 40;              // cycles
 constexpr Size Axis::* kStrides[] = {&Axis::src, &Axis::dst, &Axis::scale, &Axis::shift};
 constexpr Size Offsets::* kOffsets[] = {&Offsets::src, &Offsets::dst, &Offsets::scale,
                                         &Offsets::shift};
@@ -26,13 +27,13 @@ class Piece {
       elements *= axes_[i].extent = extents[i];
       if (i < plan_.run_axes) run_ = elements;
     }
-    if (!plan_.is_cast) return choose_mover(kSource, &Axis::dst, &Axis::src);
+    if (is_one_move()) return choose_mover(kSource, &Axis::dst, &Axis::src);
     char* unused = memory_;
     for (int operand = 0; operand < kOperands; ++operand) {
       held_[operand] = nullptr;
       if (!plan_.is_buffered[operand]) continue;
       buffers_[operand] = unused;
-      unused += round_up(elements * plan_.sizes[operand], kLine);
+      if (plan_.is_cast) unused += round_up(elements * plan_.sizes[operand], kLine);
       operand == kDestination ? choose_mover(operand, &Axis::dst, nullptr)
                               : choose_mover(operand, nullptr, kStrides[operand]);
       Size step = plan_.sizes[operand];
@@ -41,7 +42,7 @@ class Piece {
   }
 
   void copy(const Task& task, const Offsets& at) {
-    if (!plan_.is_cast) return movers_[kSource].run(task.dst + at.dst, task.src + at.src);
+    if (is_one_move()) return movers_[kSource].run(task.dst + at.dst, task.src + at.src);
     const auto input = [&](int operand, const char* origin) -> const char* {
       const char* const first = origin + at.*kOffsets[operand];
       if (!plan_.is_buffered[operand]) return first;
@@ -58,7 +59,7 @@ class Piece {
                     input(kScale, task.scale),
                     input(kShift, task.shift),
                     task.factor_size};
-    cast(runs, {}, axes_.size());
+    if (plan_.is_cast) cast(runs, {}, axes_.size());
     if (is_unpacked) movers_[kDestination].run(task.dst + at.dst, runs.dst);
   }
 
@@ -67,7 +68,22 @@ class Piece {
     return plan_.is_buffered[kDestination] ? movers_[kDestination].method() : "rows";
   }
 
+  // For each element.
+  PieceCost cost() const {
+    PieceCost cost{plan_.is_cast ? kCastCall / run_ : 0, false, false};
+    for (int operand : {kSource, kDestination}) {
+      if (!plan_.is_buffered[operand] && !(operand == kSource && is_one_move())) continue;
+      const Mover& mover = movers_[operand];
+      cost.cycles += mover.cycles_per_byte() * plan_.sizes[operand];
+      cost.transposes |= mover.revisits_lines();
+      cost.regroups |= mover.regroups();
+    }
+    return cost;
+  }
+
  private:
+  bool is_one_move() const { return !plan_.is_cast && !plan_.is_buffered[kSource]; }
+
   // The side with no stride is the buffer.
   void choose_mover(int operand, Size Axis::* to, Size Axis::* from) {
     const Size size = plan_.sizes[operand];
@@ -82,7 +98,8 @@ class Piece {
 
   void cast(const Task& runs, Offsets at, int depth) const {
     const auto cast_run = [&] {
-      runs.cast.run(runs.dst + at.dst, runs.src + at.src, run_, {},
+      runs.cast.run(runs.dst + at.dst, runs.src + at.src, run_,
+                    {plan_.is_buffered[kSource] ? 0 : plan_.lead, 0},
                     {runs.scale + at.scale, axes_[0].scale},
                     {runs.shift + at.shift, axes_[0].shift});
     };
@@ -104,12 +121,21 @@ class Piece {
 
 }  // namespace
 
-PiecePlan::PiecePlan(const Layout& layout, Size factor_size, const Tuning& tuning)
-    : sizes{layout.unit.src, layout.unit.dst, factor_size, factor_size},
+PiecePlan::PiecePlan(const Layout& layout, const Tuning& tuning)
+    : sizes{layout.unit.src, layout.unit.dst, layout.factor_size, layout.factor_size},
       is_cast(layout.is_cast),
       is_buffered{},
-      run_axes(0) {
+      run_axes(0),
+      lead(layout.units() * (layout.unit.src + layout.unit.dst) > tuning.unfetched_copy
+               ? tuning.prefetch_lead
+               : 0) {
   order_axes(layout);
+  cut(false, tuning);
+}
+
+void PiecePlan::cut(bool takes_two_moves, const Tuning& tuning) {
+  is_buffered[kSource] = is_buffered[kDestination] = takes_two_moves;
+  block.truncate(0);
   for (const Axis& axis : axes) block.push_back(axis.extent);
   tiles = 1;
   for (const Size most = std::min(tuning.piece, kBuffer);; halve()) {
@@ -178,6 +204,34 @@ void PiecePlan::halve() {
                         : round_up((length + 1) / 2, length <= kCastBlock ? 16 : kCastBlock);
 }
 
+PieceCost cost_of(const PiecePlan& plan, const Layout& layout, const Kernels& kernels) {
+  Piece piece(plan, kernels);
+  piece.set_shape(plan.block);
+  PieceCost cost = piece.cost();
+  if (plan.is_cast) cost.cycles *= layout.unit.elements;
+  return cost;
+}
+
+PiecePlan cheapest_pieces(const Layout& layout, const Kernels& kernels, const Tuning& tuning) {
+  constexpr double kQuick = 0.15, kWorthIt = 0.8;  // cycles for a byte; share of the time
+  const PiecePlan plain(layout, tuning);
+  PiecePlan best = plain, other = plain;
+  double least = kWorthIt * cost_of(plain, layout, kernels).cycles;
+  if (least < kQuick * std::min(layout.unit.src, layout.unit.dst)) return best;
+  // The buffer has the order of either side, but for one axis that comes first.
+  for (const auto stride : {&Axis::src, &Axis::dst}) {
+    for (int first = 0; first < plain.axes.size(); ++first) {
+      other.axes = plain.axes;
+      other.axes.sort_by([&](const Axis& axis) { return std::abs(axis.*stride); });
+      std::rotate(other.axes.begin(), &other.axes[first], &other.axes[first] + 1);
+      other.cut(true, tuning);
+      const double cycles = cost_of(other, layout, kernels).cycles;
+      if (cycles < least) best = other, least = cycles;
+    }
+  }
+  return best;
+}
+
 void run_tiles(const Task& task, const PiecePlan& plan, Size first, Size count, char*) noexcept {
   Piece piece(plan, task.kernels);
   if (plan.tiles == 1) {
@@ -215,7 +269,8 @@ std::string describe(const PiecePlan& plan, const Kernels& kernels) {
   for (Size extent : plan.block) shape += (shape.empty() ? "" : "x") + to_string(extent);
   return (plan.tiles == 1 ? "small " : "") + std::string(piece.method()) + " of " +
          to_string(plan.sizes[kSource]) + " B units; " + to_string(plan.tiles) + " pieces of " +
-         shape;
+         shape +
+         (plan.is_buffered[kSource] && plan.is_buffered[kDestination] ? ", moved twice" : "");
 }
 
 }  // namespace restride

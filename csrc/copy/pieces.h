@@ -16,7 +16,7 @@ enum OperandIndex { kSource, kDestination, kScale, kShift, kOperands };
 
 struct PiecePlan {
   // The layout's first unit stays the first.
-  PiecePlan(const Layout& layout, Size factor_size, const Tuning& tuning);
+  PiecePlan(const Layout& layout, const Tuning& tuning);
 
   SmallVector<Axis> axes;   // in the order of the buffer, fastest first
   SmallVector<Size> block;  // how much of each axis a piece covers; the last may cover less
@@ -25,6 +25,7 @@ struct PiecePlan {
   bool is_cast;
   bool is_buffered[kOperands];
   int run_axes;
+  Size lead;  // how far ahead casts prefetch the source
 
   // The last piece takes from the one before it, so that it is no sliver.
   Size start(int axis, Size piece) const {
@@ -32,11 +33,25 @@ struct PiecePlan {
     return even >= extent ? extent : std::min(even, extent - std::min(kCastBlock, block[axis] / 2));
   }
 
+  // Chooses all but `axes` and `sizes` again. Without a cast, the buffer is there only if asked
+  // for.
+  void cut(bool takes_two_moves, const Tuning& tuning);
+
  private:
   void order_axes(const Layout& layout);
   Size choose_buffers();
   void halve();
 };
+
+struct PieceCost {
+  double cycles;    // an estimate, for each unit of the layout, leaving out the cast itself
+  bool transposes;  // or gathers, so that it comes back to each line
+  bool regroups;    // channels
+};
+PieceCost cost_of(const PiecePlan& plan, const Layout& layout, const Kernels& kernels);
+
+// Where short axes leave no quick move, two may do it, by way of a buffer in a third order.
+PiecePlan cheapest_pieces(const Layout& layout, const Kernels& kernels, const Tuning& tuning);
 
 inline Size scratch_bytes(const Task&, const PiecePlan&) { return 0; }
 

@@ -3,10 +3,31 @@
 #include <atomic>
 #include <vector>
 
+#include "copy/cost.h"
+
 namespace restride {
 namespace {
 
 constexpr double kCheapTranspose = 20;  // cycles for a line
+
+constexpr double kQuickPieces = 0.25;  // cycles for a byte
+constexpr double kUnfetched = 0.15;    // more for each byte, where pieces have to wait for memory
+
+// How a piece lies in one side's memory.
+struct Reach {
+  bool is_followed;  // by hardware prefetchers: its runs are few, or long
+  bool is_crowded;   // in the cache
+};
+
+Reach reach_of(const PiecePlan& plan, Size Axis::* stride, Size size) {
+  TileAxes axes;
+  for (int i = 0; i < plan.axes.size(); ++i) {
+    axes.push_back({plan.axes[i].extent, plan.block[i], plan.axes[i].*stride, 0, 0, 0, 0, 0, 0});
+  }
+  const Footprint side = footprint_of(axes, order_by(axes, &TileAxis::src), &TileAxis::src, size);
+  return {side.runs <= 16 || side.run_bytes >= kLongRun,
+          !side.rows.empty() && crowds_cache(axes[side.rows[0]].block, axes[side.rows[0]].src)};
+}
 
 // All that the planners see. They are pure, so an equal request has an equal plan.
 struct Request {
@@ -19,9 +40,9 @@ struct Request {
     const Unit& unit = layout.unit;
     std::vector<Size> key;
     key.reserve(10 + std::size(kTuningFields) + 5 * layout.axes.size());
-    key = {dst_offset,     src_offset,       reinterpret_cast<Size>(&kernels),
-           layout.is_cast, layout.is_scaled, unit.src,
-           unit.dst,       unit.elements,    unit.scale,
+    key = {dst_offset,     src_offset,         reinterpret_cast<Size>(&kernels),
+           layout.is_cast, layout.factor_size, unit.src,
+           unit.dst,       unit.elements,      unit.scale,
            unit.shift};
     for (const Axis& axis : layout.axes)
       key.insert(key.end(), {axis.extent, axis.src, axis.dst, axis.scale, axis.shift});
@@ -30,14 +51,44 @@ struct Request {
   }
 
   Plan plan() const {
+    if (written() >= tuning.streamed_copy) {
+      if (const auto bands = plan_bands(layout, dst_offset, tuning)) return *bands;
+    }
+    if (tuning.small_copy == 0) return tiles().first;
+    const PiecePlan pieces = cheapest_pieces(layout, kernels, tuning);
+    const PieceCost cost = cost_of(pieces, layout, kernels);
+    const Reach src = reach_of(pieces, &Axis::src, pieces.sizes[kSource]);
+    const Reach dst = reach_of(pieces, &Axis::dst, pieces.sizes[kDestination]);
+    if (cost.transposes && (src.is_crowded || dst.is_crowded)) return tiles().first;
+
+    // Pieces are not staged or streamed. Hardware makes up for the one where it can follow
+    // them, and a quick kernel for the other.
+    const bool is_followed = src.is_followed && dst.is_followed;
+    const bool is_near = !layout.is_cast && written() <= 2 * tuning.cached_copy;
+    const bool is_cached = written() < 2 * tuning.streamed_copy &&
+                           layout.units() * layout.unit.src < 2 * tuning.streamed_copy;
+    const bool needs_no_streaming = cost.regroups && layout.unit.dst <= layout.unit.src;
+    const bool suits = is_near || (is_followed && (is_cached || needs_no_streaming));
+    if (suits && cost.cycles <= kQuickPieces * layout.unit.src) return pieces;
+    auto [other, cycles] = tiles();
+    if (cost.cycles + (suits ? 0 : kUnfetched * (layout.unit.src + layout.unit.dst)) < cycles)
+      return pieces;
+    return std::move(other);
+  }
+
+ private:
+  Size written() const { return layout.units() * layout.unit.dst; }
+
+  // A plan of matrices or of boxes, and its cycles for each unit.
+  std::pair<Plan, double> tiles() const {
     const auto matrix = plan_matrix(layout, dst_offset, src_offset, tuning);
     // Boxes take longer to plan, and cannot beat whole squares by much.
     if (matrix && matrix->cycles * kLine <= kCheapTranspose * layout.unit.src &&
         std::min(matrix->width(), matrix->height()) >= matrix->side)
-      return *matrix;
-    BoxPlan boxes = plan_boxes(layout, dst_offset, kernels, tuning);
-    if (matrix && matrix->cycles < boxes.cycles) return *matrix;
-    return boxes;
+      return {*matrix, matrix->cycles};
+    const BoxPlan boxes = plan_boxes(layout, dst_offset, kernels, tuning);
+    if (matrix && matrix->cycles < boxes.cycles) return {*matrix, matrix->cycles};
+    return {boxes, boxes.cycles};
   }
 };
 

@@ -26,6 +26,12 @@ namespace {
 
 constexpr Size KiB = 1024, MiB = 1024 * KiB;
 
+#if defined(__x86_64__)
+constexpr bool kStreamsSingleLines = true;
+#else
+constexpr bool kStreamsSingleLines = false;  // Arm cores stream only what they see to be a sequence
+#endif
+
 std::vector<const Kernels*> detect_kernels() {
 #if defined(__x86_64__)
   const Processor processor = detect_processor();
@@ -57,7 +63,7 @@ Tuning detect_tuning() {
   const Size reported = processor.second_level_cache;
   const Size cache = reported ? std::clamp(reported, 256 * KiB, 2 * MiB) : 1 * MiB;
   Tuning tuning;
-  tuning.small_copy = 2 * MiB;
+  tuning.small_copy = 192 * KiB;
   tuning.piece = 16 * KiB;
   tuning.cached_copy = cache;
   tuning.unfetched_copy = 8 * MiB;
@@ -70,6 +76,7 @@ Tuning detect_tuning() {
   tuning.short_dst_run = 256;
   tuning.aliased_dst_run = 512;
   tuning.transpose_share = 33;
+  tuning.band = processor.has_slow_streaming_stores || !kStreamsSingleLines ? 0 : kLine;
   tuning.strip = 4 * KiB;
   tuning.prefetch_lead = 2 * KiB;
   tuning.streams_long_runs = !processor.has_slow_streaming_stores;

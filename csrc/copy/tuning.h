@@ -27,6 +27,7 @@ struct Tuning {
   Size short_dst_run;    // or this long when it streams them or stays in the cache
   Size aliased_dst_run;  // or this long when it streams them a large power of two apart
   Size transpose_share;  // percent of the fetching that transposes do; streamed stores do the rest
+  Size band;             // the least that a band streams to each column; 0 for no bands
   Size strip;            // source that one kernel call packs
   Size prefetch_lead;
   Size streams_long_runs;  // 0 where ordinary stores write a sequence faster
@@ -50,6 +51,7 @@ inline constexpr TuningField kTuningFields[] = {
     {"short_dst_run", &Tuning::short_dst_run},
     {"aliased_dst_run", &Tuning::aliased_dst_run},
     {"transpose_share", &Tuning::transpose_share},
+    {"band", &Tuning::band},
     {"strip", &Tuning::strip},
     {"prefetch_lead", &Tuning::prefetch_lead},
     {"streams_long_runs", &Tuning::streams_long_runs},

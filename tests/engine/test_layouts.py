@@ -138,7 +138,7 @@ def test_streamed_casts_whose_factors_change_inside_a_line(engine, arenas, colum
     rng = np.random.default_rng(13)
     shape, streaming = (
         (40, 7, columns),
-        {"cached_copy": 0, "streamed_copy": 0, "streams_long_runs": 1},
+        {"small_copy": 0, "cached_copy": 0, "streamed_copy": 0, "streams_long_runs": 1},
     )
     layouts = strides_of(np.empty(shape, "u1")[..., ::step]), strides_of(np.empty(shape, "f4"))
     for varying in ((40, 1, 1), (7, 1), (columns,), (40, 1, columns)):
@@ -232,6 +232,44 @@ def test_short_axes_without_a_plan(engine, arenas, seed):
         )
     for word in ("small", "pieces", "transpose", "shuffle", "gather"):
         assert seen[word] >= 5, word
+
+
+def test_bands(engine, arenas):
+    """Runs that start at one place in a line, which they may share with the run before."""
+    rng = np.random.default_rng(16)
+    streaming = {"streamed_copy": 0, "cached_copy": 0}
+    banded = 0
+    for _ in range(150):
+        dtype = np.dtype(rng.choice(["u2", "u4", "u4", "u8", "c16", "V64", "V80", "V640"]))
+        shape = [int(rng.choice([2, 3, 5, 17, 33, 70, 1300])) for _ in range(rng.integers(1, 4))]
+        shape.append(max(4, 64 // dtype.itemsize) * int(rng.choice([2, 3, 5, 19, 67])))
+        while np.prod(shape) * dtype.itemsize > 1_000_000:
+            shape[np.argmax(shape[:-1])] //= 2
+        order = rng.permutation(len(shape))
+        src = np.empty(np.array(shape)[order], dtype).transpose(np.argsort(order))
+        dst = np.empty(shape, dtype)[..., : shape[-1] - rng.choice([0, 0, 0, 1])]
+        layouts = strides_of(src[..., :: rng.choice([1, 1, -1])]), strides_of(dst)
+        band = {"band": int(rng.choice([64, 128, 192]))}
+        banded += "bands" in check_copy(engine, rng, arenas, dst.shape, *layouts, streaming | band)
+    assert banded >= 25
+
+
+def test_short_axes_that_take_two_moves(engine, arenas):
+    rng = np.random.default_rng(17)
+    pairs = [("u1", "u1"), ("u2", "u2"), ("u1", "f4"), ("f4", "f2")]
+    planned_pieces = {"small_copy": 1, "streamed_copy": 1 << 30, "piece": 16384}
+    twice = 0
+    for _ in range(100):
+        source, target = pairs[rng.integers(len(pairs))]
+        shape = rng.permutation([*rng.integers(2, 5, 4), *rng.integers(10, 50, 2)])
+        src = np.empty(shape, source).transpose(rng.permutation(6))
+        layouts = strides_of(src), strides_of(np.empty(src.shape, target))
+        scale = random_factor(rng, src.shape) if source != target else None
+        factors = {} if scale is None else {"scale": scale}
+        twice += "twice" in check_copy(
+            engine, rng, arenas, src.shape, *layouts, planned_pieces, **factors
+        )
+    assert twice >= 15
 
 
 def test_one_layout_under_other_tunings_and_alignments(engine, arenas):

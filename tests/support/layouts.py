@@ -75,6 +75,7 @@ def random_tuning(rng):
         "src_run": (64, 512, 4096),
         "dst_run": (64, 1024),
         "short_dst_run": (64, 128, 256),
+        "band": (0, 64, 128),
         "strip": (64, 1024),
         "streams_long_runs": (0, 1, 1),
     }

@@ -32,6 +32,9 @@ constexpr void add_machine_cast(CastKernels& kernels) {
   CastKernel& saturating = kernels.between[1][kIndex<From>][kIndex<To>];
   if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To> && sizeof(To) >= 4) {
     wrapping = saturating = floats_to_integers<To, From>;
+  } else if constexpr (std::is_same_v<To, float> && std::is_integral_v<From> && sizeof(From) == 8 &&
+                       !kCastsLongVectors) {
+    wrapping = saturating = long_integers_to_floats<From>;
   } else {
     wrapping = map_values<To, From, convert<To, From, false>>;
     saturating = map_values<To, From, convert<To, From, kCanWrap>>;

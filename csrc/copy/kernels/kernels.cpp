@@ -1,4 +1,5 @@
 // Compiled once for each instruction set, which the build names in RESTRIDE_ISA.
+#include "copy/kernels/band.h"
 #include "copy/kernels/block.h"
 #include "copy/kernels/channels.h"
 #include "copy/kernels/move.h"
@@ -57,6 +58,11 @@ constexpr Kernels all_kernels() {
   kernels.transpose[3] = transpose<3>;
   kernels.shuffle = shuffle_bytes;
 #endif
+  kernels.stream_lines[2] = stream_lines<2>;
+  kernels.stream_lines[4] = stream_lines<4>;
+  kernels.stream_lines[8] = stream_lines<8>;
+  kernels.stream_lines[16] = stream_lines<16>;
+  kernels.fence = fence_streamed_stores;
   kernels.finish_sweep = finish_sweep;
   kernels.finish_row_sweep = finish_row_sweep;
   kernels.scatter_lines = scatter_lines;

@@ -13,6 +13,13 @@ void map_values(char* dst, const char* src, Size count, Leads leads, const Opera
   });
 }
 
+template <class To, class From, class Function>
+RESTRIDE_INLINE void map_block(char* dst, const char* src, Function function) {
+  RESTRIDE_INDEPENDENT
+  for (Size i = 0; i < kCastBlock; ++i)
+    store<To>(dst + i * sizeof(To), function(load<From>(src + i * sizeof(From))));
+}
+
 // Whether a block of floats all lie within an int's range, or within its positive half.
 template <class T, bool kMayBeNegative>
 RESTRIDE_INLINE bool are_all_small(const char* values) {
@@ -37,16 +44,26 @@ RESTRIDE_INLINE bool are_all_small(const char* values) {
 template <class To, class From>
 void floats_to_integers(char* dst, const char* src, Size count, Leads leads, const Operands&) {
   const auto cast = [](char* to, const char* from) RESTRIDE_INLINE_LAMBDA {
-    const auto map = [=](auto function) RESTRIDE_INLINE_LAMBDA {
-      RESTRIDE_INDEPENDENT
-      for (Size i = 0; i < kCastBlock; ++i)
-        store<To>(to + i * sizeof(To), function(load<From>(from + i * sizeof(From))));
-    };
     if (are_all_small<From, std::is_signed_v<To>>(from))
-      return map([](From x) { return To(i32(x)); });
-    map([](From x) { return float_to_integer<To>(x); });
+      return map_block<To, From>(to, from, [](From x) { return To(i32(x)); });
+    map_block<To, From>(to, from, [](From x) { return float_to_integer<To>(x); });
   };
   for_each_value<sizeof(To), sizeof(From), kCastBlock>(dst, src, count, leads, cast);
+}
+
+// Likewise, most integers of 64 bits would fit in 32.
+template <class From>
+void long_integers_to_floats(char* dst, const char* src, Size count, Leads leads, const Operands&) {
+  const auto cast = [](char* to, const char* from) RESTRIDE_INLINE_LAMBDA {
+    constexpr u64 kBias = std::is_signed_v<From> ? u64{1} << 31 : 0;
+    u64 bits = 0;
+    for (Size i = 0; i < kCastBlock; ++i) bits |= load<u64>(from + 8 * i) + kBias;
+    if (bits >> (kBias ? 32 : 31))
+      return map_block<float, From>(to, from,
+                                    [](From x) { return convert<float, From, false>(x); });
+    map_block<float, From>(to, from, [](From x) { return float(i32(x)); });
+  };
+  for_each_value<sizeof(float), sizeof(From), kCastBlock>(dst, src, count, leads, cast);
 }
 
 template <class T>

@@ -106,23 +106,28 @@ RESTRIDE_INLINE void copy_line(char* to, const char* from) {
 }
 
 // Each 16-byte lane comes from its own address. That costs a load, and saves a shuffle.
-template <int kBytes>
-RESTRIDE_INLINE Bytes<kBytes> load_lanes(const char* from, [[maybe_unused]] Size step) {
+template <int kBytes, class AddressOfLane>
+RESTRIDE_INLINE Bytes<kBytes> load_lanes(AddressOfLane address) {
 #if defined(__AVX512BW__)
   if constexpr (kBytes == 64) {
-    __m512i lanes = _mm512_castsi128_si512(load<__m128i>(from));
-    lanes = _mm512_inserti32x4(lanes, load<__m128i>(from + step), 1);
-    lanes = _mm512_inserti32x4(lanes, load<__m128i>(from + 2 * step), 2);
-    return (Bytes<64>)_mm512_inserti32x4(lanes, load<__m128i>(from + 3 * step), 3);
+    __m512i lanes = _mm512_castsi128_si512(load<__m128i>(address(0)));
+    lanes = _mm512_inserti32x4(lanes, load<__m128i>(address(1)), 1);
+    lanes = _mm512_inserti32x4(lanes, load<__m128i>(address(2)), 2);
+    return (Bytes<64>)_mm512_inserti32x4(lanes, load<__m128i>(address(3)), 3);
   }
 #endif
 #if defined(__AVX2__)
   if constexpr (kBytes == 32) {
-    const __m256i low = _mm256_castsi128_si256(load<__m128i>(from));
-    return (Bytes<32>)_mm256_inserti128_si256(low, load<__m128i>(from + step), 1);
+    const __m256i low = _mm256_castsi128_si256(load<__m128i>(address(0)));
+    return (Bytes<32>)_mm256_inserti128_si256(low, load<__m128i>(address(1)), 1);
   }
 #endif
-  if constexpr (kBytes == 16) return load<Bytes<16>>(from);
+  if constexpr (kBytes == 16) return load<Bytes<16>>(address(0));
+}
+
+template <int kBytes>
+RESTRIDE_INLINE Bytes<kBytes> load_lanes(const char* from, Size step) {
+  return load_lanes<kBytes>([=](int lane) RESTRIDE_INLINE_LAMBDA { return from + lane * step; });
 }
 
 RESTRIDE_INLINE void store_lanes(char* to, [[maybe_unused]] Size step, Bytes<kVector> value) {

@@ -35,6 +35,27 @@ struct LeadingOnes {
 };
 constexpr LeadingOnes kLeadingOnes;
 
+// Part of a line that starts with the bytes held back, and goes on with the data.
+RESTRIDE_INLINE Piece joined(const PartialLine& partial, Size held, const char* data, Size at) {
+  const auto is_held = load<Vector<i8, kVector>>(kLeadingOnes.bytes + kLine - held + at);
+  return is_held < 0 ? load<Piece>(partial.bytes + at) : load<Piece>(data + at);
+}
+
+// The usual case, in few instructions: whole lines' worth, of a run that is under way.
+RESTRIDE_INLINE bool continue_run(char* dst, const char* data, Size bytes, PartialLine& partial) {
+  const Size held = offset_in_line(dst);
+  char* const line = dst - held;
+  if (partial.end != dst || partial.begin != line) return false;
+  data -= held;
+  RESTRIDE_UNROLL
+  for (Size i = 0; i < kLine; i += kVector)
+    store_past_cache(line + i, joined(partial, held, data, i));
+  for (Size at = kLine; at < bytes; at += kLine) stream_line(line + at, data + at);
+  copy_line(partial.bytes, data + bytes);
+  partial.begin = line + bytes, partial.end = dst + bytes;
+  return true;
+}
+
 RESTRIDE_INLINE void stream_run(char* dst, const char* data, Size bytes, PartialLine& partial,
                                 SpillQueue& spills) {
   if (partial.end != dst) {
@@ -49,10 +70,8 @@ RESTRIDE_INLINE void stream_run(char* dst, const char* data, Size bytes, Partial
     const bool is_whole = partial.begin == line && end - line >= kLine;
     RESTRIDE_UNROLL
     for (Size i = 0; i < kLine; i += kVector) {
-      const Piece is_held = load<Piece>(kLeadingOnes.bytes + kLine - held + i);
-      const Piece joined =
-          (load<Piece>(partial.bytes + i) & is_held) | (load<Piece>(data + i) & ~is_held);
-      is_whole ? store_past_cache(line + i, joined) : store(partial.bytes + i, joined);
+      const Piece piece = joined(partial, held, data, i);
+      is_whole ? store_past_cache(line + i, piece) : store(partial.bytes + i, piece);
     }
     if (!is_whole) {
       partial.end = lesser(end, line + kLine);
@@ -95,7 +114,10 @@ void stream_runs(const Runs& runs, const char* data, PartialLine* partial, Size 
         stream_line(dst + i * step + at, data + i * bytes + at);
     }
     for (; i < end; ++i) {
-      stream_run(dst + i * step, data + i * bytes, bytes, partial[i * partial_step], spills);
+      PartialLine& held = partial[i * partial_step];
+      if (bytes % kLine == 0 && continue_run(dst + i * step, data + i * bytes, bytes, held))
+        continue;
+      stream_run(dst + i * step, data + i * bytes, bytes, held, spills);
     }
   }
 }

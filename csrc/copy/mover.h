@@ -17,7 +17,9 @@ class Mover {
 
   const char* method() const;
   double cycles_per_byte() const;  // an estimate
-  bool regroups() const { return kind_ == Kind::Channels; }
+  bool regroups_long_rows() const {
+    return kind_ == Kind::Channels && block_.loops[1].count * block_.unit >= kLongRun / 2;
+  }
   bool revisits_lines() const {
     return kind_ == Kind::Transpose || (kind_ == Kind::Plain && block_.unit < kLine);
   }

@@ -71,12 +71,13 @@ class Piece {
   // For each element.
   PieceCost cost() const {
     PieceCost cost{plan_.is_cast ? kCastCall / run_ : 0, false, false};
+    int moves = 0;
     for (int operand : {kSource, kDestination}) {
       if (!plan_.is_buffered[operand] && !(operand == kSource && is_one_move())) continue;
       const Mover& mover = movers_[operand];
       cost.cycles += mover.cycles_per_byte() * plan_.sizes[operand];
       cost.transposes |= mover.revisits_lines();
-      cost.regroups |= mover.regroups();
+      cost.regroups = ++moves == 1 && mover.regroups_long_rows();
     }
     return cost;
   }

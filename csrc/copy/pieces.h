@@ -1,8 +1,7 @@
-// A copy that stays in the cache, cut into pieces that fit in a buffer on the stack. This takes too
-// little thought to need a cache of plans, and no allocation.
+// A copy cut into pieces that fit in a buffer on the stack. That needs no allocation, and so little
+// thought that a small copy can afford it on every call.
 //
-// A piece is cast in runs. An operand that does not lie in such runs is moved to or from the
-// buffer.
+// A piece is cast in runs. An operand that does not lie in such runs goes by way of the buffer.
 #pragma once
 
 #include <string>
@@ -46,7 +45,7 @@ struct PiecePlan {
 struct PieceCost {
   double cycles;    // an estimate, for each unit of the layout, leaving out the cast itself
   bool transposes;  // or gathers, so that it comes back to each line
-  bool regroups;    // channels
+  bool regroups;    // its only move splits or merges long rows of channels
 };
 PieceCost cost_of(const PiecePlan& plan, const Layout& layout, const Kernels& kernels);
 

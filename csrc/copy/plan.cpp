@@ -66,8 +66,9 @@ struct Request {
     const bool is_followed = src.is_followed && dst.is_followed;
     const bool is_near = !layout.is_cast && written() <= 2 * tuning.cached_copy;
     const bool is_cached = written() < 2 * tuning.streamed_copy &&
-                           layout.units() * layout.unit.src < 2 * tuning.streamed_copy;
-    const bool needs_no_streaming = cost.regroups && layout.unit.dst <= layout.unit.src;
+                           written() + layout.units() * layout.unit.src < 3 * tuning.streamed_copy;
+    const bool narrows_to_bytes = pieces.sizes[kDestination] == 1 && pieces.sizes[kSource] > 1;
+    const bool needs_no_streaming = cost.regroups && (!layout.is_cast || narrows_to_bytes);
     const bool suits = is_near || (is_followed && (is_cached || needs_no_streaming));
     if (suits && cost.cycles <= kQuickPieces * layout.unit.src) return pieces;
     auto [other, cycles] = tiles();

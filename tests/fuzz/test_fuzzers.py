@@ -15,7 +15,8 @@ FUZZERS = [name for name in MODULES if not name.startswith(("_", "test_", "drive
 @pytest.mark.parametrize("name", FUZZERS)
 def test_a_fuzzer_finds_nothing_and_reaches_both_outcomes(name):
     fuzzer = importlib.import_module(f"fuzz.{name}")
-    accepted = Counter(driver.run(fuzzer, data) for data in driver.mutations(fuzzer, 1000))
+    count = 300 if name.endswith(("_files", "_models")) else 1000  # those write several files
+    accepted = Counter(driver.run(fuzzer, data) for data in driver.mutations(fuzzer, count))
     assert accepted.keys() == {True, False}
     assert min(accepted.values()) >= 10
 

@@ -16,10 +16,12 @@ from restride._files.copies import converted
 from restride._files.formats.interface import FLOATS
 from restride._files.loop import Watcher
 
-_ELEMENTS_AT_ONCE = 2**18
+_ELEMENTS_AT_ONCE = 2**19
 _DOUBLE = np.dtype("f8")
 
 Mask = NDArray[np.bool_]
+Places = NDArray[np.intp]
+Search = Callable[[NDArray[Any], NDArray[Any]], Places]  # in values and their cast, along one axis
 
 
 class Losses:
@@ -37,24 +39,25 @@ class Losses:
         """For one array, or for a run of them along one axis, which stop at `ends`."""
 
         def watch(block: Block, values: NDArray[Any], result: NDArray[Any]) -> None:
-            target = _native_order(result.dtype)
             for counts, find in self._suspicions(values, result, counts_underflows):
-                flat = values.ravel("K")
+                flat, is_alike = values.ravel("K"), values.flags.c_contiguous
+                results = result.reshape(-1) if is_alike and result.flags.c_contiguous else None
                 for start in range(0, flat.size, _ELEMENTS_AT_ONCE):
-                    is_lost = find(flat[start : start + _ELEMENTS_AT_ONCE], target)
-                    if len(names) == 1:
-                        found = [int(np.count_nonzero(is_lost))]
-                    else:
-                        places = np.flatnonzero(is_lost) + block[0].start + start
-                        found = np.bincount(np.searchsorted(ends, places, "right")).tolist()
-                    with self._lock:
-                        counts.update({k: n for k, n in zip(names, found, strict=False) if n})
+                    part = slice(start, start + _ELEMENTS_AT_ONCE)
+                    cast = converted(flat[part], result.dtype) if results is None else results[part]
+                    if len(places := find(flat[part], cast)):
+                        found = [len(places)]
+                        if len(names) > 1:
+                            owners = np.searchsorted(ends, places + block[0].start + start, "right")
+                            found = np.bincount(owners).tolist()
+                        with self._lock:
+                            counts.update({k: n for k, n in zip(names, found, strict=False) if n})
 
         return watch
 
     def _suspicions(
         self, values: NDArray[Any], result: NDArray[Any], counts_underflows: bool
-    ) -> list[tuple[Counter[str], Callable[[NDArray[Any], DType], Mask]]]:
+    ) -> list[tuple[Counter[str], Search]]:
         """The searches that a glance at the block does not rule out."""
         source, target = _limits(values.dtype), _limits(result.dtype)
         if source is None or target is None:
@@ -64,33 +67,32 @@ class Losses:
             if values.dtype.kind in "iuf" and not fits:
                 fits = target[0] <= values.min().item() and values.max().item() <= target[1]
             return [] if fits else [(self.overflows, self._out_of_range)]
-        searches: list[tuple[Counter[str], Callable[[NDArray[Any], DType], Mask]]] = []
+        searches: list[tuple[Counter[str], Search]] = []
         if source[1] > target[1] and _reaches_limit(result):
             searches.append((self.overflows, _overflowed))
         if counts_underflows and source[2] < target[2] and _has_zero(result):
             searches.append((self.underflows, _underflowed))
         return searches
 
-    def _out_of_range(self, values: NDArray[Any], target: DType) -> Mask:
+    def _out_of_range(self, values: NDArray[Any], result: NDArray[Any]) -> Places:
         """Integers that wrap or are clamped, and NaN."""
-        low, high = int(np.iinfo(target).min), int(np.iinfo(target).max)
+        low, high = int(np.iinfo(result.dtype).min), int(np.iinfo(result.dtype).max)
         if values.dtype.kind in "iu":
-            return (values < low) | (values > high)
+            return np.flatnonzero((values < low) | (values > high))
         with np.errstate(invalid="ignore"):
             rounded = self._round(converted(values, _DOUBLE))
-            is_inside: Mask = (rounded >= low) & (rounded < float(high + 1))
-        return ~is_inside
+            return np.flatnonzero(~((rounded >= low) & (rounded < float(high + 1))))
 
 
-def _overflowed(values: NDArray[Any], target: DType) -> Mask:
+def _overflowed(values: NDArray[Any], result: NDArray[Any]) -> Places:
     """The finite values that became infinity or NaN, or would have without `saturate`."""
-    before, after = converted(values, _DOUBLE), converted(converted(values, target), _DOUBLE)
-    is_lost: Mask = np.isfinite(before) & ~np.isfinite(after)
-    return is_lost
+    before, after = converted(values, _DOUBLE), converted(converted(values, result.dtype), _DOUBLE)
+    return np.flatnonzero(np.isfinite(before) & ~np.isfinite(after))
 
 
-def _underflowed(values: NDArray[Any], target: DType) -> Mask:
-    return _is_zero(converted(values, target)) & ~_is_zero(values)
+def _underflowed(values: NDArray[Any], result: NDArray[Any]) -> Places:
+    zeros = np.flatnonzero(_is_zero(result))
+    return zeros[~_is_zero(values[zeros])]
 
 
 def _is_zero(floats: NDArray[Any]) -> Mask:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from restride._core.dtypes import DType
 from restride._files.stores.dense import DenseFile
@@ -46,31 +47,46 @@ def runs_of(
 
     Without a destination, the caller makes one for each run.
     """
-    run, next_key = None, None
+    run = None
+    # What an array must have to continue the run. There may be many, so this is spelled out.
+    last: Any = None
+    last_dst: Any = None
+    end = room = next_src = next_dst = 0
+    src: Any
+    dst: Any
     for name, src, dst, dtype in arrays:
         if type(src) is type(dst) is PackedFile:
-            src, dst, dtype = src.raw, dst.raw, src.raw.dtype  # type: ignore[attr-defined]
-        size = math.prod(src.shape)
-        read, written = size * src.dtype.itemsize, size * dtype.itemsize
-        # What an array must have to continue a run, and what the one after it must have.
-        key: object = None
-        after: object = None
-        if joins and read < SMALL_BYTES and (dst is None or type(dst) is DenseFile):
-            to, at = (None, 0) if dst is None else (dst.file, dst.offset)
-            stop = at + written if to else 0
-            if type(src) is DenseFile:
-                key = src.file, src.offset, src.dtype, to, at, dtype
-                after = src.file, src.offset + read, src.dtype, to, stop, dtype
-            elif type(src) is InMemory and src.is_concurrent:
-                key, after = (src.dtype, to, at, dtype), (src.dtype, to, stop, dtype)
-        if run and key and key == next_key and run.ends[-1] * dtype.itemsize < _RUN_BYTES:
+            src, dst, dtype = src.raw, dst.raw, src.raw.dtype
+        size, is_read = math.prod(src.shape), type(src) is DenseFile
+        read = size * src.dtype.itemsize
+        is_small = (
+            joins
+            and read < SMALL_BYTES
+            and (is_read or (type(src) is InMemory and src.is_concurrent))
+            and (dst is None or type(dst) is DenseFile)
+        )
+        if (
+            run is not None
+            and is_small
+            and end < room
+            and type(src) is type(last)
+            and src.dtype is last.dtype
+            and dtype is run.dtype
+            and (not is_read or (src.offset == next_src and src.file is last.file))
+            and (dst is None or (dst.offset == next_dst and dst.file is last_dst.file))
+        ):
+            end += size
             run.names.append(name)
             run.sources.append(src)
-            run.ends.append(run.ends[-1] + size)
+            run.ends.append(end)
         else:
-            if run:
+            if run is not None:
                 yield run
-            run = Run(name, src, dst, dtype)
-        next_key = after
-    if run:
+            run, last, last_dst, end = Run(name, src, dst, dtype), src, dst, size
+            room = _RUN_BYTES // max(dtype.itemsize, 1) if is_small else 0
+        if is_small and is_read:
+            next_src = src.offset + read
+        if is_small and dst is not None:
+            next_dst = dst.offset + size * dtype.itemsize
+    if run is not None:
         yield run

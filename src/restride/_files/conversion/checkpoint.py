@@ -57,30 +57,30 @@ class Conversion:
     def outline(self) -> Outline:
         contents, dtypes = self.weights.contents, self._dtypes
         arrays: dict[str, tuple[Shape, DType]] = {}
-        becomes: dict[str, Sequence[str]] = {}
+        several: dict[str, Collection[str]] = {}  # the tensors that a quantised weight becomes
         for name, store in self.arrays.items():
             new = self.names[name]
             if self._quantizer and name in self._quantizer.sources:
                 parts = {new + end: part for end, part in self._quantizer.parts_of(name).items()}
                 arrays |= parts
-                becomes[name] = list(parts)
+                several[new] = parts
             else:
-                arrays[new], becomes[name] = (store.shape, dtypes.get(name, store.dtype)), (new,)
-        if len(arrays) < sum(map(len, becomes.values())):
+                arrays[new] = store.shape, dtypes.get(name, store.dtype)
+        if len(arrays) < len(self.arrays) + sum(len(parts) - 1 for parts in several.values()):
             raise ValueError(
                 f"{self.weights.path} already has a tensor with a scale's name; "
                 "leave it out with --only"
             )
+        names = dict(self.names)
         if self._options.dequantize:  # a weight stays in the shard of its codes
             found = self.weights.scaled.weights.items()
-            becomes |= {w.parts[0]: becomes.pop(name) for name, w in found if name in becomes}
-        shards = [
-            Shard(
-                [new for name in shard.names for new in becomes.get(name, ())],
-                _as_text(shard.metadata),
-            )
-            for shard in contents.shards
-        ]
+            names |= {w.parts[0]: names.pop(name) for name, w in found if name in names}
+        shards = []
+        for shard in contents.shards:
+            members = [names[name] for name in shard.names if name in names]
+            if several:
+                members = [part for name in members for part in several.get(name, [name])]
+            shards.append(Shard(members, _as_text(shard.metadata)))
         return Outline(arrays, shards, self._options.shard_size, contents.fields)
 
     def create(self, written: Format, path: str, outline: Outline, drafts: Drafts) -> list[Copy]:

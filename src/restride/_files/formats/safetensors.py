@@ -3,18 +3,20 @@
 import functools
 import json
 import math
+import operator
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
 from restride._core.dtypes import DType
 from restride._core.layout import Shape
+from restride._core.views import MOST_AXES
 from restride._files.atomic import Draft, Drafts
-from restride._files.file import InputFile
+from restride._files.file import File, InputFile
 from restride._files.formats.foreign import SAFETENSORS, refuse_foreign
 from restride._files.formats.interface import (
     Contents,
@@ -26,7 +28,7 @@ from restride._files.formats.interface import (
     is_shape,
     shown,
 )
-from restride._files.formats.json_text import parse_json, parse_leniently
+from restride._files.formats.json_text import parse_json
 from restride._files.stores.dense import DenseFile
 from restride._files.stores.packed import PackedFile
 from restride._files.stores.store import Store
@@ -56,6 +58,28 @@ DTYPES: dict[str, DType] = {
 }
 _CODES = {name: code for code, name in _NAMES.items()}
 _PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
+_COMPACT = re.compile(
+    r'"([^"\\\0-\x1f]*)":\{("dtype":"\w+","shape":\[[0-9,]*\]),'
+    r'"data_offsets":\[(0|[1-9][0-9]{0,17}),(0|[1-9][0-9]{0,17})\]\}'
+)
+
+
+class _Layout(NamedTuple):
+    make: Callable[[File, int, Shape, DType], Store]
+    shape: Shape
+    dtype: DType
+    nbytes: int
+    text: str  # as a header spells it
+
+
+class _Table(NamedTuple):
+    """A header, by columns."""
+
+    names: list[str]
+    layouts: list[_Layout]
+    starts: list[int]
+    stops: list[int]
+    metadata: dict[str, str] | None
 
 
 @functools.lru_cache(256)
@@ -84,28 +108,17 @@ def check_holds(subject: object, shape: Shape, dtype: DType) -> str:
 def read(file: InputFile, files: ExitStack | None = None) -> Contents:
     """The tensors must cover the rest of the file exactly."""
     text = _read_text(file)
+    data = 8 + len(text)
     try:
-        fields, metadata = _parse(text)
-    except ValueError as error:
-        raise damaged(file.name, str(error)) from None
-    data, arrays, spans = 8 + len(text), {}, []
-    # There are many tensors, and few layouts. As keys, True and 1 would be one length.
-    known: dict[tuple[Any, ...], tuple[Any, Shape, DType, int]] = {}
-    has_bools = b"true" in text or b"false" in text
-    for name, field in fields.items():
-        try:
-            start, stop = field["data_offsets"]
-            make, shape, dtype, nbytes = known[(field["dtype"], *field["shape"])]
-            is_checked = stop - start == nbytes and type(field["shape"]) is list and not has_bools
-        except (LookupError, TypeError, ValueError):
-            is_checked = False
-        if not is_checked:
-            code, shape, start, stop = _checked_field(field, name, file.name)
-            make, dtype = _store_class(code), DTYPES[code]
-            known[(code, *shape)] = make, shape, dtype, stop - start
-        arrays[name] = make(file, data + start, shape, dtype)
-        spans.append((start, stop, name))
-    _check_spans(spans, file.size - data, file.name)
+        table = _parse_compact(text.decode(), file.name) or _parse(text.decode(), file.name)
+    except UnicodeError:
+        raise damaged(file.name, "it is not UTF-8") from None
+    names, layouts, starts, _, metadata = table
+    _check_spans(table, file.size - data, file.name)
+    arrays = {
+        name: make(file, data + start, shape, dtype)
+        for name, (make, shape, dtype, _, _), start in zip(names, layouts, starts, strict=True)
+    }
     return Contents(arrays, [file], [Shard(arrays.keys(), metadata)])
 
 
@@ -126,24 +139,25 @@ def create_shard(
 ) -> tuple[Draft, dict[str, Store]]:
     if METADATA in arrays:
         raise ValueError(f"{path} cannot hold a tensor called {METADATA}; rename it")
-    fields: dict[str, Any] = {} if metadata is None else {METADATA: metadata}
-    fields |= dict.fromkeys(arrays)
+    known: dict[tuple[Shape, DType], _Layout] = {}  # there are many tensors, and few layouts
+    layouts = {}
+    for name, wanted in arrays.items():
+        if (layout := known.get(wanted)) is None:
+            layout = known[wanted] = _layout(check_holds(shown(name), *wanted), wanted[0])
+        layouts[name] = layout
     # Wide elements first, so that each is aligned although the format allows no gaps.
-    names, end = sorted(arrays, key=lambda name: -arrays[name][1].itemsize), 0
-    for name in names:
-        shape, dtype = arrays[name]
-        code = code_of(dtype)
-        if code is None or code in _PACKED_BITS:
-            code = check_holds(shown(name), shape, dtype)
-        start, end = end, end + count_bits(code, shape) // 8
-        fields[name] = {"dtype": code, "shape": shape, "data_offsets": (start, end)}
-    prefix = _encode(fields)
+    starts, end = {}, 0
+    for width in sorted({layout.dtype.itemsize for layout in known.values()}, reverse=True):
+        for name, layout in layouts.items():
+            if layout.dtype.itemsize == width:
+                starts[name], end = end, end + layout.nbytes
+    prefix = _encode(layouts, starts, metadata)
     draft = drafts.add(path, len(prefix) + end, follows=follows)
     draft.write(prefix)
-    places = {}
-    for name in names:
-        code, shape, (start, _) = fields[name].values()
-        places[name] = _store_class(code)(draft, len(prefix) + start, shape, DTYPES[code])
+    places, data = {}, len(prefix)
+    for name, start in starts.items():
+        make, shape, dtype, _, _ = layouts[name]
+        places[name] = make(draft, data + start, shape, dtype)
     return draft, places
 
 
@@ -161,18 +175,28 @@ def joined_metadata(shards: Sequence[Shard]) -> dict[str, str] | None:
     return metadata
 
 
-@functools.cache
-def _store_class(code: str) -> Any:
+def _layout(code: str, shape: Shape) -> _Layout:
     bits = _PACKED_BITS.get(code)
-    return DenseFile if bits is None else functools.partial(PackedFile, bits=bits)
+    make = DenseFile if bits is None else functools.partial(PackedFile, bits=bits)
+    text = f'"dtype":"{code}","shape":[{",".join(map(str, shape))}]'
+    return _Layout(make, shape, DTYPES[code], count_bits(code, shape) // 8, text)
 
 
-def _encode(fields: dict[str, Any]) -> bytes:
+def _encode(
+    layouts: Mapping[str, _Layout], starts: Mapping[str, int], metadata: dict[str, str] | None
+) -> bytes:
     """What precedes the data."""
+    quoted = json.encoder.encode_basestring
+    fields = [
+        f'{quoted(name)}:{{{layout.text},"data_offsets":'
+        f"[{starts[name]},{starts[name] + layout.nbytes}]}}"
+        for name, layout in layouts.items()
+    ]
+    if metadata is not None:
+        pairs = ",".join(f"{quoted(key)}:{quoted(value)}" for key, value in metadata.items())
+        fields.insert(0, f'"{METADATA}":{{{pairs}}}')
     try:
-        text = json.dumps(
-            fields, ensure_ascii=False, check_circular=False, separators=(",", ":")
-        ).encode()
+        text = f"{{{','.join(fields)}}}".encode()
     except UnicodeEncodeError as error:
         raise ValueError(
             f"a name or the metadata holds {error.object[error.start]!a}, which UTF-8 cannot "
@@ -204,29 +228,56 @@ def _read_text(file: InputFile) -> bytes:
     return file.stream.read(length)
 
 
-def _parse(text: bytes) -> tuple[dict[str, Any], dict[str, str] | None]:
-    """The tensors' fields, in which no number is a float, and the metadata."""
+def _parse_compact(text: str, path: str) -> _Table | None:
+    """A sound header as this file and the library write it, or else None.
+
+    It makes no dict and no list for each tensor, which is most of the time that small ones take.
+    """
+    first, *parts = _COMPACT.split(text)
+    names, spellings, between = parts[0::5], parts[1::5], parts[4::5]
+    if not (names and first.endswith(("{", "},")) and between.pop().rstrip(" ") == "}"):
+        return None
+    if set(between) - {","} or len({METADATA, *names}) <= len(names):
+        return None
     try:
-        fields = parse_leniently(text.decode(), parse_float=lambda digits: ...)
-        if (
-            b"\\ud" in text or b"\\uD" in text
-        ):  # JSON can spell half a surrogate pair, and UTF-8 cannot
-            json.dumps(fields, ensure_ascii=False, default=str).encode()
+        head = _parse(f"{first.removesuffix(',')}}}", path)
+        known = {}
+        for spelling in set(spellings):
+            code, shape = json.loads(f"{{{spelling}}}").values()
+            size = count_bits(code, shape[:MOST_AXES]) // 8
+            field = {"dtype": code, "shape": shape, "data_offsets": [0, size]}
+            known[spelling] = _checked_field(field, "", path)[0]
+    except (ValueError, LookupError):
+        return None
+    layouts = list(map(known.__getitem__, spellings))
+    starts, stops = list(map(int, parts[2::5])), list(map(int, parts[3::5]))
+    if head.names or list(map(operator.sub, stops, starts)) != [each.nbytes for each in layouts]:
+        return None
+    return _Table(names, layouts, starts, stops, head.metadata)
+
+
+def _parse(text: str, path: str) -> _Table:
+    try:
+        fields = parse_json(text)
+        if re.search(r"\\u[dD]", text):  # JSON can spell half a surrogate pair, and UTF-8 cannot
+            json.dumps(fields, ensure_ascii=False).encode()
     except (UnicodeError, RecursionError):
-        raise ValueError("it is not UTF-8") from None
-    strings = int(METADATA in fields)
+        raise damaged(path, "it is not UTF-8") from None
+    except ValueError as error:
+        raise damaged(path, str(error)) from None
     metadata = fields.pop(METADATA, None)
     if metadata is not None and not (
         isinstance(metadata, dict) and all(isinstance(text, str) for text in metadata.values())
     ):
-        raise ValueError(f"{METADATA} is not a map from text to text")
-    # A sound tensor takes five strings. If there are no others, no key can have been repeated.
-    if text.count(b'"') != 2 * (strings + 5 * len(fields) + 2 * len(metadata or ())):
-        parse_json(text.decode())
-    return fields, metadata
+        raise damaged(path, f"{METADATA} is not a map from text to text")
+    rows = [_checked_field(field, name, path) for name, field in fields.items()]
+    layouts, starts, stops = ([row[i] for row in rows] for i in range(3))
+    return _Table(list(fields), layouts, starts, stops, metadata)
 
 
-def _checked_field(field: Any, name: str, path: str) -> tuple[str, Shape, int, int]:
+def _checked_field(field: Any, name: str, path: str) -> tuple[Any, ...]:
+    """The tensor's layout, its start and its stop."""
+
     def refusal(why: str) -> ValueError:
         return damaged(path, f"{shown(name)} {why}")
 
@@ -252,16 +303,17 @@ def _checked_field(field: Any, name: str, path: str) -> tuple[str, Shape, int, i
             f"is {code} of shape {shape}, which takes {nbytes:,} bytes, "
             f"but its offsets span {stop - start:,}"
         )
-    return code, shape, start, stop
+    return _layout(code, shape), start, stop
 
 
-def _check_spans(spans: list[tuple[int, int, str]], size: int, path: str) -> None:
+def _check_spans(table: _Table, size: int, path: str) -> None:
+    if [*table.starts, size] == [0, *table.stops]:
+        return
     end = 0
-    for start, stop, name in sorted(spans):
+    for start, stop, name in sorted(zip(table.starts, table.stops, table.names, strict=True)):
         if start != end:
             fault = "overlaps the tensor before it" if start < end else "follows a gap"
-            place = f"byte {start:,}" if abs(start) < 2**63 else "no byte of a file"
-            raise damaged(path, f"{shown(name)} {fault}: it starts at {place}, not {end:,}")
+            raise damaged(path, f"{shown(name)} {fault}: it starts at byte {start:,}, not {end:,}")
         end = stop
     if size < end:
         raise cut_short(path, f": its tensors need {end:,} bytes but it has {size:,}")

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from support.checkpoints import write, write_shards
+from support.models import write_model
 
 
 def _array(path):
@@ -42,14 +43,21 @@ def _model(path):
     torch.export.save(program, path)
 
 
+def _state_dict(path):
+    torch = pytest.importorskip("torch")
+    torch.save({"module.weight": torch.ones(2)}, path)
+
+
 SAMPLES = {
     "buffers.csv": _buffers,
     "counts.zarr": _counts,
     "f32.npy": _array,
     "hwc.npy": _array,
+    "model/": write_model,
     "model.safetensors": _checkpoint,
     "model.safetensors.index.json": lambda path: write_shards(Path(path).parent),
     "profile.json.gz": _profile,
+    "pytorch_model.bin": _state_dict,
     "resnet.pt2": _model,
     "scan.h5": _scan,
     "volume.npy": _array,

@@ -33,6 +33,15 @@ def test_a_folder_in_and_a_folder_out(command):
     assert (tree("in"), sorted(os.listdir())) == (before, ["in", "out"])
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_that_windows_saved(command, encoding):
+    write_model("in")
+    text = json.dumps(CONFIG | {"name": "naïve"}, indent=2, ensure_ascii=False)
+    Path("in/config.json").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    assert command("convert in out --dtype bf16") == (0, "", "")
+    assert config_of("out") == CONFIG | {"name": "naïve", "torch_dtype": "bfloat16"}
+
+
 def test_only_rename_and_shard_size(command):
     arrays = write_model("in")
     flags = "--only '*proj*' --only '*norm*' --rename ^model.= --rename _proj=P --shard-size 20KB"

@@ -73,6 +73,12 @@ def test_scales_are_never_cast(command, dtype, scale):
     assert after[scale] == before[scale]
 
 
+def test_a_scale_is_not_cast_in_a_shard_that_lacks_its_weight(command):
+    write("in.safetensors", {"l.weight_scale_inv": SCALES * 1e-4})
+    assert command("convert in.safetensors out.safetensors --dtype fp8").status == 0
+    assert read_raw("out.safetensors") == read_raw("in.safetensors")
+
+
 @pytest.mark.parametrize("scheme", ERRORS)
 def test_quantising_takes_the_linear_layers_and_reports_their_errors(command, scheme):
     arrays = write_model("in")

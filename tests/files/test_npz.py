@@ -32,7 +32,7 @@ def test_reads_what_numpy_saves(save, monkeypatch):
         np.testing.assert_array_equal(found[name], array, strict=True)
         expected = array.astype("f2") if array.dtype.kind == "f" else array
         np.testing.assert_array_equal(cast[name], expected, strict=True)
-    with pytest.raises(TypeError, match=r"'wide' has dtype .* which safetensors lacks"):
+    with pytest.raises(TypeError, match=r"'text' has dtype <U2, which safetensors lacks"):
         rs.convert_file("x.npz", "x.safetensors")
     rs.convert_file("x.npz", "x.safetensors", only=list(NUMBERS))
     for name, (_, shape, data) in read_raw("x.safetensors").items():

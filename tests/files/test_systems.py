@@ -172,3 +172,12 @@ def test_a_deeply_nested_field_does_not_grow():
         assert len(text) < 2 * len(deep)
         assert json.loads(text)["deep"] == json.loads(deep)
         assert list(rs.load("out.safetensors.index.json")) == ["a"]
+
+
+def test_swapped_dates_without_a_unit_convert_unchanged():
+    with open("in.npy", "wb") as file:
+        header = {"descr": ">M8", "fortran_order": False, "shape": (1,)}
+        np.lib.format.write_array_header_1_0(file, header)
+        file.write(bytes(range(8)))
+    rs.convert_file("in.npy", "out.npy")
+    assert Path("out.npy").read_bytes().endswith(bytes(range(8)))

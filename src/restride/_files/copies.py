@@ -70,6 +70,8 @@ def result_dtype(name: str, source: DType, dtype: DType | None, cast: Cast = NO_
         raise TypeError(
             f"{source} cannot become {dtype} ({error}); choose another dtype"
         ) from error
+    if dtype is None:
+        return source
     if to.kind == "M" and to != source and np.datetime_data(to)[0] == "generic":
         raise TypeError(f"{to} has no unit; give one, as in 'datetime64[s]'")
     return to

@@ -65,7 +65,10 @@ class Scaled:
     @property
     def scales(self) -> set[str]:
         """The tensors that no cast may touch."""
-        return {*self.extras, *(name for each in self.weights.values() for name in each.parts[1:])}
+        parts = [each.parts for each in self.weights.values()]
+        # A shard may have a scale, and not the codes that it belongs to.
+        lone = (first for first, *_ in parts if first.endswith(("_scale", "_scale_inv")))
+        return {*self.extras, *lone, *(name for _, *rest in parts for name in rest)}
 
 
 def may_be_scaled(arrays: Mapping[str, Store]) -> bool:

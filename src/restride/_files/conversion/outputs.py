@@ -92,7 +92,11 @@ def write_folder(
                 root, done, dst, places_of_parts(conversions[0].weights.path), report
             ):
                 copies.append(
-                    _add_copy(path, os.path.join(dst, os.path.relpath(path, root)), drafts)
+                    _add_copy(
+                        path,
+                        os.path.normpath(os.path.join(dst, os.path.relpath(path, root))),
+                        drafts,
+                    )
                 )
         if options.dtype is not None and options.dtype not in MODEL_DTYPES.values():
             report.notes.append(

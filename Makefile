@@ -76,6 +76,8 @@ $(VENV)/pyvenv.cfg:
 
 $(VENV)/.tools: requirements-dev.txt | $(VENV)/pyvenv.cfg
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	# Apart from the rest, for the reason in tests/support/vision.py.
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/apart torchvision==0.28.0
 	touch $@
 
 $(VENV)/.built: $(BUILD_INPUTS) | $(VENV)/pyvenv.cfg

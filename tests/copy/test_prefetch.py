@@ -1,7 +1,11 @@
 """`prefetch`: order, bounds, errors, its stream, and what an early end leaves behind."""
 
+import contextlib
 import itertools
+import random
 import threading
+import time
+import types
 import weakref
 
 import numpy as np
@@ -199,3 +203,68 @@ def test_exit_and_fork_in_the_middle():
             os._exit(1)
         assert os.wait()[1] == 0
     """)
+
+
+@pytest.mark.parametrize("library", ["torch", "numpy", "random"])
+def test_a_loader_that_shares_a_generator_with_the_loop_draws_in_turn(library):
+    module = pytest.importorskip(library)
+    source = getattr(module, "random", None) if library == "numpy" else module
+    seed = getattr(source, "manual_seed", None) or source.seed
+
+    def draw():
+        return float(module.rand(()) if library == "torch" else source.random())
+
+    def run(wrap):
+        seed(0)
+        return [(batch.item(), draw()) for batch in wrap(np.array(draw()) for _ in range(30))]
+
+    with pytest.warns(RuntimeWarning, match="global random generator.*workers"):
+        assert run(lambda loader: rs.prefetch(loader, "cpu")) == run(iter)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("loads_that_draw", "loop_draws"), [(1, True), (9, False)])
+def test_draws_that_cannot_meet_leave_it_loading_ahead(loads_that_draw, loop_draws):
+    loader = Loader()
+
+    def load():
+        for i, batch in enumerate(loader):
+            yield batch | {"noise": i < loads_that_draw and random.random()}
+
+    batches = rs.prefetch(load(), "cpu", depth=3)
+    for _ in range(2):
+        next(batches)
+        assert not loop_draws or random.random() < 1
+    assert loader.loads_more(5)
+    batches.close()
+
+
+def loading_threads(monkeypatch, slow_from=None, block=contextlib.nullcontext):
+    """Whether each of 40 batches was loaded by the consumer."""
+    clock = types.SimpleNamespace(monotonic=time.monotonic, now=0.0)
+    clock.perf_counter = lambda: clock.now
+    monkeypatch.setattr(prefetch, "time", clock)
+
+    def load(consumer=threading.current_thread()):  # noqa: B008
+        with_block = block()
+        for i in range(40):
+            clock.now += slow_from is not None and i >= slow_from
+            batch = np.array(i), threading.current_thread() is consumer
+            if isinstance(with_block, contextlib.nullcontext):
+                yield batch
+            else:
+                with with_block:
+                    yield batch
+
+    batches = list(rs.prefetch(load(), "cpu"))
+    assert [number.item() for number, _ in batches] == list(range(40))
+    return [is_inline for _, is_inline in batches]
+
+
+def test_quick_loads_for_the_cpu_move_to_the_consumer_and_slow_ones_back(monkeypatch):
+    inline = loading_threads(monkeypatch, slow_from=20)
+    assert (any(inline[:8]), all(inline[12:20]), any(inline[22:])) == (False, True, False)
+
+
+def test_a_loader_inside_a_with_block_stays_on_its_thread(monkeypatch):
+    assert not any(loading_threads(monkeypatch, block=threading.RLock))

@@ -19,6 +19,7 @@ from restride._core.cast import Cast
 from restride._core.dtypes import DType, is_engine_dtype
 from restride._core.layout import Order, dense_strides, memory_order, normalize_axes
 from restride._core.views import transposed
+from restride._interop.containers import is_container as is_container
 from restride._interop.frameworks.adapter import Framework
 from restride._interop.frameworks.registry import NUMPY, framework_of, note_write
 from restride._interop.readers import read

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from restride._core._native import convert_if_plain, copy_if_plain, copy_tree_if_plain
@@ -88,14 +88,9 @@ def copyto(
     check_casting(casting, "copyto")
     cast = general.read_cast("copyto", None, scale, shift, saturate, rounding)
     call = general.read_call("copyto", stream, non_blocking, borrow)
-    api = _trees() if _is_tree(type(dst)) else general  # type: ignore[arg-type]
+    api = _trees() if general.is_container(dst) else general
     event: Event = api.copyto(dst, src, cast, casting, call)
     return event
-
-
-@functools.lru_cache(256)
-def _is_tree(kind: type) -> bool:
-    return issubclass(kind, list | tuple | Mapping)
 
 
 @functools.cache

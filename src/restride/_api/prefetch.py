@@ -2,21 +2,32 @@
 
 import atexit
 import contextvars
+import enum
 import operator
+import random
 import threading
 import time
+import types
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
-from restride._api.trees import as_kind, to
-from restride._interop.frameworks.registry import Kind, check_kind
-from restride._runtime.device import Device, DeviceLike, usable_device
+import numpy as np
+
+from restride._api.trees import Moved, move_tree, to_on_host
+from restride._copy.description import Call
+from restride._core.cast import NO_CAST
+from restride._core.errors import warn_caller
+from restride._interop.containers import reaches
+from restride._interop.frameworks.registry import FRAMEWORKS, Kind, check_kind
+from restride._runtime.device import CPU, Device, DeviceLike, usable_device
 from restride._runtime.locking import is_inside_a_call, wait_until
 from restride._runtime.stream import Stream, as_default
 
 _PATIENCE = 10.0  # seconds. A loader may never return, and must not hang a `break` for ever.
+_QUICK_SECONDS = 250e-6  # a load this short costs the consumer less than sharing the GIL does
+_ENOUGH_LOADS = 8  # quick ones in a row
 
 _feeders: set["weakref.ref[_Feeder]"] = set()  # a WeakSet's callback would swallow Ctrl-C
 
@@ -49,8 +60,8 @@ def prefetch(
             "pass a loader, a generator or a list"
         )
     # On the caller's thread: a DataLoader forks its workers and draws its seed here.
-    feeder = _Feeder(iter(batches), device, operator.index(depth), transform)
-    results = _consume(feeder, kind)
+    feeder = _Feeder(iter(batches), device, operator.index(depth), transform, kind)
+    results = _consume(feeder)
     next(results)  # loading starts now, and from here on dropping the generator stops it
     return results
 
@@ -71,6 +82,15 @@ class _End(NamedTuple):
     error: BaseException | None
 
 
+_FINISHED = _End(None)
+
+
+class _Pace(enum.Enum):
+    AHEAD = "the thread keeps `depth` batches ready"
+    ON_DEMAND = "the thread loads while the consumer waits, as both draw from one generator"
+    INLINE = "the consumer loads, as that takes less time than waking the thread"
+
+
 class _Feeder:
     """The thread and its two queues. It never refers to the iterator, whose end stops it."""
 
@@ -80,27 +100,39 @@ class _Feeder:
         device: Device,
         depth: int,
         transform: Callable[[Any], Any] | None,
+        kind: Kind,
     ) -> None:
-        self._batches, self._device, self._transform = batches, device, transform
+        self._batches, self._device, self._transform, self._kind = batches, device, transform, kind
         self._stream = Stream(device)
         self._depth, self._is_stopped = depth, False
         self._ready: SimpleQueue[Any] = SimpleQueue()
-        self._taken: SimpleQueue[None] = SimpleQueue()  # one for each place that has come free
-        self.thread = threading.Thread(
-            target=contextvars.copy_context().run,
-            args=(self._run,),
-            name="restride-prefetch",
-            daemon=True,
-        )
+        self._orders: SimpleQueue[None] = SimpleQueue()  # one for each batch to load
+        self._ordered = 0  # and not yet taken. The thread is idle while this is 0.
+        self._pace, self._quick_loads = _Pace.AHEAD, 0
+        self._may_inline = device is CPU and transform is None
+        self._draws: _Draws | None = _Draws()
+        self._context = contextvars.copy_context()
+        self.thread = threading.Thread(target=self._run, name="restride-prefetch", daemon=True)
         self.collected: list[object] = []  # see `_consume`
         self.watch: object = None
         _feeders.add(weakref.ref(self, _feeders.discard))
+        self._order(1)
+
+    def _order(self, count: int) -> None:
+        while self._ordered < count:
+            self._ordered += 1
+            self._orders.put(None)
 
     def _run(self) -> None:
         try:
-            while self._wait_for_room() and self._load():
-                pass
-            self._ready.put(_End(None))
+            while self._orders.get() is None and not self._is_stopped:
+                held = [self._context.run(self._load)]
+                if self._draws is not None:
+                    self._settle_pace(self._draws)
+                has_ended = type(held[0]) is _End
+                self._ready.put(held.pop())
+                if has_ended:
+                    break
         except BaseException as error:
             self._ready.put(_End(error))
         finally:
@@ -108,46 +140,89 @@ class _Feeder:
             if self._is_stopped:  # `stop` may have given up on this thread
                 self._drop_ready()
 
-    def _wait_for_room(self) -> bool:
-        if self._depth:
-            self._depth -= 1
+    def _settle_pace(self, draws: "_Draws") -> None:
+        """After one of the first loads, while the consumer can only be waiting for it."""
+        if draws.note_load():
+            self._pace, self._may_inline = _Pace.ON_DEMAND, self._may_inline and not draws.shared
         else:
-            self._taken.get()
-        return not self._is_stopped
+            self._pace, self._draws = _Pace.AHEAD, None
+            self._order(self._depth)
 
-    def _load(self) -> bool:
-        try:
-            batch = next(self._batches)
-        except StopIteration:
-            return False
-        if self._is_stopped:
-            return False
-        # This has finished with whatever the loader can reach by the time it returns.
-        batch = to(batch, self._device, stream=self._stream, non_blocking=True)
-        if self._transform is not None:
-            with as_default(self._stream):
-                batch = self._transform(batch)
-        self._ready.put(batch)
-        return True
+    def _load(self) -> Any:
+        start = time.perf_counter()
+        batch = next(self._batches, _FINISHED)
+        if batch is _FINISHED or self._is_stopped:
+            return _FINISHED
+        batch = self._upload(batch)
+        if time.perf_counter() - start < _QUICK_SECONDS:
+            self._quick_loads = min(self._quick_loads + 1, _ENOUGH_LOADS)
+        else:
+            self._quick_loads = max(self._quick_loads - _ENOUGH_LOADS // 2, 0)
+        return batch
+
+    def _upload(self, batch: Any) -> Any:
+        """This has finished with whatever the loader can reach by the time it returns."""
+        if self._device is CPU and self._transform is None:
+            copied = to_on_host(batch, None, False, self._kind, ())
+            if copied is not None:
+                return copied
+        call = Call("prefetch", self._stream, non_blocking=True)
+        moved = move_tree(batch, self._device, NO_CAST, None, self._kind, call)
+        for index, (path, leaf) in enumerate(moved.leaves):
+            if isinstance(leaf, np.ndarray) and leaf.dtype.kind != "O":  # text or dates
+                moved.leaves[index] = path, leaf.copy()
+        if self._transform is None:
+            return moved
+        with as_default(self._stream):
+            return moved.transformed(self._transform, self._kind, "prefetch")
 
     def take(self) -> Any:
+        """The next batch as it is yielded, or an `_End`."""
+        if self._ordered or self._pace is not _Pace.INLINE:
+            batch = self._take_from_thread()
+        else:
+            batch = self._context.run(self._load)
+            if not self._quick_loads:
+                self._pace = _Pace.AHEAD
+                self._order(self._depth)
+        # On the consumer's thread, whose current stream the framework orders after the upload.
+        return batch.as_kind(self._kind, "prefetch") if type(batch) is Moved else batch
+
+    def _take_from_thread(self) -> Any:
+        if not self._ordered:
+            if self._draws is not None:
+                self._draws.note_step()
+            self._order(1)
+        batch = self._wait()
+        self._ordered -= 1
+        if type(batch) is _End:
+            return batch
+        if self._draws is not None and self._draws.shared:
+            self._draws.warn()
+            self._draws = None
+        if self._pace is _Pace.AHEAD and self._may_inline and self._quick_loads == _ENOUGH_LOADS:
+            self._pace = _Pace.INLINE
+        if self._pace is _Pace.INLINE and not self._ordered and _needs_its_thread(self._batches):
+            self._pace, self._may_inline = _Pace.AHEAD, False
+        if self._pace is _Pace.AHEAD:
+            self._order(self._depth)
+        return batch
+
+    def _wait(self) -> Any:
         while True:
             is_alive = self.thread.is_alive()
             try:
-                batch = self._ready.get(timeout=1.0)
-                break
+                return self._ready.get(timeout=1.0)
             except Empty:
                 if not is_alive:
                     raise RuntimeError(
                         "prefetch: its thread is not in this process, which was forked or is "
                         "ending; call prefetch where the batches are used"
                     ) from None
-        self._taken.put(None)
-        return batch
 
     def stop(self) -> None:
         self._is_stopped = True
-        self._taken.put(None)
+        self._orders.put(None)
         self._drop_ready()
         # The collector runs on any thread, at any point: the feeder's thread may be waiting for it.
         if self.collected or is_inside_a_call() or self.thread is threading.current_thread():
@@ -162,7 +237,55 @@ class _Feeder:
         self._ready = SimpleQueue()
 
 
-def _consume(feeder: _Feeder, kind: Kind) -> Generator[Any, None, None]:
+class _Draws:
+    """Watches the global random generators over the first two loads and the step between them."""
+
+    def __init__(self) -> None:
+        self.shared: list[str] = []  # those from which both the loader and the consumer draw
+        self._states = self._read()
+        self._by_consumer: list[str] | None = None
+
+    @staticmethod
+    def _read() -> dict[str, object]:
+        states = {framework.title: framework.random_state() for framework in FRAMEWORKS.values()}
+        return states | {"Python": random.getstate()}
+
+    def _changed(self) -> list[str]:
+        before, self._states = self._states, self._read()
+        return [name for name, state in before.items() if state and state != self._states[name]]
+
+    def note_step(self) -> None:
+        self._by_consumer = self._changed()
+
+    def note_load(self) -> bool:
+        """Whether the two may share one. A sampler draws in the first load alone."""
+        drawn = self._changed()
+        if self._by_consumer is None:
+            return bool(drawn)
+        self.shared = [name for name in drawn if name in self._by_consumer]
+        return bool(self.shared)
+
+    def warn(self) -> None:
+        warn_caller(
+            f"prefetch: the loader and your loop both draw from {self.shared[0]}'s global random "
+            "generator, so batches are not loaded ahead, which would change the results from run "
+            "to run; give the loader workers, or a generator of its own",
+            RuntimeWarning,
+        )
+
+
+def _needs_its_thread(batches: Iterator[Any]) -> bool:
+    """Whether the loader is inside a `with` block, or holds something that is tied to a thread."""
+
+    def is_tied(found: Any) -> bool:
+        if type(found) in (types.MethodType, types.BuiltinMethodType):
+            return getattr(found, "__name__", None) == "__exit__"
+        return issubclass(type(found), threading.local) or type(found).__module__ == "sqlite3"
+
+    return reaches([batches], is_tied)
+
+
+def _consume(feeder: _Feeder) -> Generator[Any, None, None]:
     # Only this frame holds the token. The collector clears weak references to what it has found
     # before it closes the generator, whereas `break` and `close` leave them until afterwards.
     token: set[None] = set()
@@ -172,8 +295,7 @@ def _consume(feeder: _Feeder, kind: Kind) -> Generator[Any, None, None]:
         yield None
         # In a list, so that this frame holds neither a batch that was yielded nor an error.
         while not isinstance((held := [feeder.take()])[0], _End):
-            # On the consumer's thread, whose current stream the framework orders after the upload.
-            yield as_kind(held.pop(), kind, "prefetch")
+            yield held.pop()
         if held[0].error is not None:
             raise held.pop().error
     finally:

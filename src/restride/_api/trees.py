@@ -1,10 +1,8 @@
 """`to` and `copyto` on trees of arrays."""
 
 import functools
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any
-
-import numpy as np
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 from restride._api.any_array import read_pair
 from restride._api.native import blocks_on_host
@@ -17,22 +15,40 @@ from restride._copy.single import describe, describe_new, new_copy, source_for
 from restride._core._native import TensorBase, to_if_plain
 from restride._core.cast import NO_CAST, Cast
 from restride._core.dtypes import DType
-from restride._core.errors import NotAnArrayError
+from restride._core.errors import NotAnArrayError, warn_caller
 from restride._core.patterns import Patterns, read_patterns
-from restride._core.tree import Path, dotted, flatten, name_leaf, paired_leaves
+from restride._core.tree import (
+    LEAF_ERRORS,
+    Path,
+    dotted,
+    flatten,
+    is_branch,
+    name_leaf,
+    naming_leaf,
+    open_plain,
+    paired_leaves,
+    spelled,
+)
+from restride._interop.containers import hides_arrays, open_node, warn_of_hidden_arrays
 from restride._interop.frameworks.adapter import Framework
-from restride._interop.frameworks.registry import Kind, check_kind, note_write
+from restride._interop.frameworks.registry import (
+    NUMPY,
+    Kind,
+    check_kind,
+    framework_named,
+    framework_of,
+    note_write,
+)
 from restride._interop.ndarray import as_tensor
 from restride._interop.readers import is_array, read
 from restride._interop.request import Request
-from restride._runtime.device import Device, DeviceLike, usable_device
+from restride._runtime.device import CPU, Device, DeviceLike, usable_device
 from restride._runtime.event import Event
 from restride._runtime.stream import Stream
 from restride._tensor import Tensor
 
 _LEAF = Request("to", "the array", is_source=True, may_copy=True)
 _BLOCKING = Call("to")
-_LEAF_ERRORS = (TypeError, ValueError, BufferError, OverflowError)
 
 
 def to(
@@ -49,13 +65,15 @@ def to(
 ) -> Any:
     """The same tree with a new Tensor for each array, on `device` or else beside the array.
 
+    >>> import numpy as np
     >>> moved = to({"weight": np.ones((2, 3)), "steps": np.array(7), "name": "head"}, None, "f2")
     >>> moved["weight"].dtype, moved["steps"].item(), moved["name"]
     (dtype('float16'), 7, 'head')
 
     A tree is an array, or nested dicts, lists and tuples, whose other leaves pass through. `dtype`
     and `saturate` apply to the floats only, and not to those whose dotted path matches a pattern in
-    `keep`, such as "*norm*". With a `kind`, the results are that framework's arrays.
+    `keep`, such as "*norm*". With a `kind`, the results are that framework's arrays, and a tree may
+    also hold dataclasses and the classes registered with PyTorch's or JAX's pytrees.
 
     Each copy is dense, in its array's memory order. Tied arrays stay tied, and so does a view that
     lies within another array. Small arrays travel together.
@@ -63,28 +81,99 @@ def to(
     The other options are those of `copyto`. A non-blocking download lands in pinned memory.
     """
     if blocks_on_host(device, stream, non_blocking, borrow):
-        converted = to_if_plain(tree, dtype, saturate, kind, keep)
+        converted = to_on_host(tree, dtype, saturate, kind, keep)
         if converted is not None:
             return converted
     cast = read_cast("to", dtype, saturate=saturate)
     call = read_call("to", stream, non_blocking, borrow)
     device = None if device is None else usable_device(device, "to")
-    framework, is_kept = check_kind(kind, device, "to"), read_patterns(keep, "keep", "to")
-    leaves, rebuild = flatten(tree, "to")
+    check_kind(kind, device, "to")
+    moved = move_tree(tree, device, cast, read_patterns(keep, "keep", "to"), kind, call)
+    return moved.as_kind(kind, "to")
 
+
+def to_on_host(tree: Any, dtype: Any, saturate: Any, kind: Any, keep: Any) -> Any:
+    """The whole of a blocking `to`, for a plain tree of host arrays. Otherwise None."""
+    return to_if_plain(tree, dtype, saturate, kind, keep)
+
+
+class Moved(NamedTuple):
+    """A tree of new Tensors, taken apart."""
+
+    leaves: list[tuple[Path, Any]]
+    rebuild: Callable[[Iterable[Any]], Any]
+    subclasses: dict[Path, Callable[[Any], Any]]  # what gives an export its original's class
+    is_private: bool = True  # no other code has seen the Tensors
+
+    def as_kind(self, kind: Kind, operation: str) -> Any:
+        """The tree, with that library's arrays. A Tensor that is there twice is exported once."""
+        if kind is None:
+            return self.rebuild(leaf for _, leaf in self.leaves)
+        framework, results = framework_named(kind), []
+        arrays: dict[int, Any] = {}
+        for path, leaf in self.leaves:
+            if isinstance(leaf, Tensor):
+                if id(leaf) not in arrays:
+                    with naming_leaf(path, operation):
+                        arrays[id(leaf)] = self._export(leaf, framework, operation)
+                leaf = arrays[id(leaf)]
+                if path in self.subclasses:
+                    leaf = self.subclasses[path](leaf)
+            results.append(leaf)
+        return self.rebuild(results)
+
+    def _export(self, tensor: Tensor, framework: Framework, operation: str) -> Any:
+        if passes_through(tensor.dtype, framework):
+            framework = NUMPY
+        if self.is_private:
+            return hand_over(tensor, framework, operation)
+        return export(tensor, framework.kind, None, operation)
+
+    def transformed(self, transform: Callable[[Any], Any], kind: Kind, operation: str) -> "Moved":
+        """A subclass stays with its Tensor, or with one of its shape that has taken its place."""
+        tree = transform(self.as_kind(None, operation))
+        if kind is None:
+            return Moved([((), tree)], _first, {})
+        leaves, rebuild = flatten(tree, operation, open_node)
+        before, subclasses = dict(self.leaves), {}
+        places = {id(leaf): path for path, leaf in self.leaves}
+        for path, leaf in leaves if self.subclasses else ():
+            origin = path if before.get(path) is leaf else places.get(id(leaf), path)
+            is_like = isinstance(leaf, Tensor) and origin in self.subclasses
+            if is_like and leaf.shape == before[origin].shape:
+                subclasses[path] = self.subclasses[origin]
+        return Moved(leaves, rebuild, subclasses, False)
+
+
+def _first(leaves: Iterable[Any]) -> Any:
+    return next(iter(leaves))
+
+
+def move_tree(
+    tree: Any,
+    device: Device | None,
+    cast: Cast,
+    is_kept: Callable[[str], bool] | None,
+    kind: Kind,
+    call: Call,
+) -> Moved:
+    """`to`, with its arguments read, and up to the export of its results."""
+    framework = framework_named(kind)
+    leaves, rebuild = flatten(tree, "to", open_plain if kind is None else open_node)
     wanted, places = _describe_leaves(leaves, device, cast, is_kept, framework, call)
     ties = find_ties([new.src for new in wanted], [new.cast is NO_CAST for new in wanted])
     copies = iter(new_copies([new for i, new in enumerate(wanted) if i not in ties], device, call))
     results: list[Any] = [None if i in ties else next(copies) for i in range(len(wanted))]
     for i, tie in ties.items():
         results[i] = tie.view_of(results[tie.base], wanted[i].src.shape)
-    moved = (
-        (path, leaf if place is None else results[place])
-        for (path, leaf), place in zip(leaves, places, strict=True)
-    )
-    if kind is None:
-        return rebuild(leaf for _, leaf in moved)
-    return rebuild(_exported(list(moved), lambda x: hand_over(x, framework, "to"), "to"))
+    subclasses = {}
+    for index, place in enumerate(places):
+        if place is not None:
+            path, leaf = leaves[index]
+            leaves[index] = path, results[place]
+            if framework_of(leaf) is framework and (subclass := framework.find_subclass(leaf)):
+                subclasses[path] = subclass
+    return Moved(leaves, rebuild, subclasses)
 
 
 def _describe_leaves(
@@ -100,46 +189,73 @@ def _describe_leaves(
     sources: dict[int, TensorBase] = {}  # by the leaf's id. They keep the identities valid.
     known: dict[bool, dict[Hashable, int]] = {True: {}, False: {}}  # those cast, and the others
 
-    def place_of(path: Path, leaf: Any) -> int:
+    rounded: list[Path] = []
+    left: list[tuple[Path, Any]] = []
+
+    def place_of(path: Path, leaf: Any) -> int | None:
         if (source := sources.get(id(leaf))) is None:
-            source = sources[id(leaf)] = source_for(
-                as_tensor(read(leaf, _LEAF), _LEAF), device, call
-            )
+            if passes_through((found := read(leaf, _LEAF)).dtype, framework):
+                return None
+            source = sources[id(leaf)] = source_for(as_tensor(found, _LEAF), device, call)
         changes = cast.target_for(source.dtype) != source.dtype or cast.options.saturate
-        is_cast = changes and _is_float(source.dtype) and not (is_kept and is_kept(dotted(path)))
+        is_cast = changes and is_float(source.dtype) and not (is_kept and is_kept(dotted(path)))
         place = known[is_cast].setdefault(identity_of(source), len(wanted))
         if place == len(wanted):
             origin = device_of(source, "to")  # refuses memory that no device of ours can reach
             own = cast if is_cast else NO_CAST
             wanted.append(describe_new(source, device or origin, own, "K", _BLOCKING))
             check_plain_bytes(wanted[-1].dtype, "to")
+            if is_cast and path and not source.ndim and _rounds_count(source, cast, path, call):
+                rounded.append(path)
         return place
 
     places = []
     for path, leaf in leaves:
         try:
-            is_moved = is_array(leaf) and not _passes_through(leaf, framework)
-            places.append(place_of(path, leaf) if is_moved else None)
-        except _LEAF_ERRORS as error:
+            places.append(place_of(path, leaf) if is_array(leaf) else None)
+        except LEAF_ERRORS as error:
             name_leaf(error, path, "to")
             raise
+        if places[-1] is None and not left and hides_arrays(leaf):
+            left.append((path, leaf))
+    if left:
+        warn_of_hidden_arrays(*left[0], call.operation, "stay where they are")
+    if rounded:
+        others = f" (and {len(rounded) - 1} more)" if rounded[1:] else ""
+        pattern = f"{'*.' if rounded[0][1:] else ''}{rounded[0][-1]}"
+        warn_caller(
+            f"to: {spelled(rounded[0])}{others} looks like a counter, and {cast.dtype} rounds it; "
+            f"pass keep={pattern!r} to move it without the cast",
+            UserWarning,
+        )
     return wanted, places
 
 
-def _passes_through(leaf: Any, framework: Framework) -> bool:
+def _rounds_count(number: TensorBase, cast: Cast, path: Path, call: Call) -> bool:
+    """Whether the cast changes a whole number. If looking would mean a wait, its name decides."""
+    if cast.target_for(number.dtype).itemsize >= 4:
+        return False
+    if call.non_blocking and not (number._storage.is_host and number._storage.is_written):
+        return path[-1] in ("step", "count")
+    before = new_copy(number, CPU, NO_CAST, "K", _BLOCKING)
+    after = new_copy(before, CPU, cast, "K", _BLOCKING)
+    value = float(before._storage.owner)
+    return value.is_integer() and value != float(after._storage.owner)
+
+
+def passes_through(dtype: DType, framework: Framework) -> bool:
     """Text and dates stay as they are where the framework has no dtype for them."""
-    is_text_or_date = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "SUmM"
-    return is_text_or_date and not framework.has_dtype(leaf.dtype)
+    return dtype.kind in "SUTOmM" and not framework.has_dtype(dtype)
 
 
 @functools.lru_cache(64)
-def _is_float(dtype: DType) -> bool:
+def is_float(dtype: DType) -> bool:
     return dtype.kind == "f" or (dtype.isbuiltin == 2 and "float" in dtype.name)
 
 
 def copyto(dst: Any, src: Any, cast: Cast, casting: str, call: Call) -> Event:
-    """For a `dst` that is a dict, a list or a tuple."""
-    if not _holds_arrays(dst) and len(dst):
+    """For a `dst` that is a container."""
+    if not _holds_arrays(dst) and (not is_branch(dst) or len(dst)):
         raise NotAnArrayError(
             f"copyto: dst must be an array that can share its memory, or a tree of them, not "
             f"{type(dst).__name__} without any; write into a new array, and store that"
@@ -150,7 +266,7 @@ def copyto(dst: Any, src: Any, cast: Cast, casting: str, call: Call) -> Event:
         factors=tuple(new_copy(x, None, NO_CAST, "K", queued) for x in cast.factors)
     )
     copies = []
-    for path, target, source in list(paired_leaves(dst, src, "copyto")):
+    for path, target, source in list(paired_leaves(dst, src, "copyto", open_node)):
         try:
             if is_array(target, may_hold_objects=True):
                 copies.append(_describe_leaf(target, source, cast, casting))
@@ -159,7 +275,15 @@ def copyto(dst: Any, src: Any, cast: Cast, casting: str, call: Call) -> Event:
                     f"copyto: src has an array but dst has {type(target).__name__}; "
                     "give both trees the same structure"
                 )
-        except _LEAF_ERRORS as error:
+            elif _holds_arrays(target):
+                raise TypeError(
+                    f"copyto: dst has arrays but src has {type(source).__name__}; "
+                    "give both trees the same structure"
+                )
+            elif hides_arrays(target) or hides_arrays(source):
+                hider = target if hides_arrays(target) else source
+                warn_of_hidden_arrays(path, hider, "copyto", "are not copied")
+        except LEAF_ERRORS as error:
             name_leaf(error, path, "copyto")
             raise
     event = copy_all(copies, call)
@@ -181,27 +305,5 @@ def _describe_leaf(dst: Any, src: Any, cast: Cast, casting: str) -> Copy:
 
 
 def _holds_arrays(tree: Any) -> bool:
-    return any(is_array(leaf, may_hold_objects=True) for _, leaf in flatten(tree, "copyto")[0])
-
-
-def as_kind(tree: Any, kind: Kind, operation: str) -> Any:
-    """The tree with its Tensors as that library's arrays."""
-    if kind is None:
-        return tree
-    leaves, rebuild = flatten(tree, operation)
-    return rebuild(_exported(leaves, lambda x: export(x, kind, None, operation), operation))
-
-
-def _exported(
-    leaves: list[tuple[Path, Any]], convert: Callable[[TensorBase], Any], operation: str
-) -> list[Any]:
-    """A Tensor that is there twice is converted once."""
-    arrays = {}
-    for path, leaf in leaves:
-        if isinstance(leaf, Tensor) and id(leaf) not in arrays:
-            try:
-                arrays[id(leaf)] = convert(leaf)
-            except _LEAF_ERRORS as error:
-                name_leaf(error, path, operation)
-                raise
-    return [arrays.get(id(leaf), leaf) for _, leaf in leaves]
+    leaves = flatten(tree, "copyto", open_node)[0]
+    return any(is_array(leaf, may_hold_objects=True) for _, leaf in leaves)

@@ -1,5 +1,6 @@
 """The interface of an adapter. Each default suits a library that speaks DLPack on the host."""
 
+from collections.abc import Callable
 from typing import Any
 
 from numpy.typing import NDArray
@@ -8,6 +9,7 @@ from restride._backends.sharing import ForeignStream
 from restride._core._native import TensorBase
 from restride._core.dtypes import DType
 from restride._core.layout import Shape
+from restride._core.tree import Field, Opened
 from restride._interop.ndarray import adopt, check_on_host
 from restride._interop.protocols import dlpack
 from restride._interop.request import ArrayOrTensor, Request
@@ -75,7 +77,19 @@ class Framework(Adapter):
         """Takes over a new, dense array, which nobody else can reach."""
         return self.wrap(adopt(array, operation), operation, beside)
 
+    def find_subclass(self, x: Any) -> Callable[[Any], Any] | None:
+        """If x's class says what its values mean: what gives a new array that class too."""
+        return None
+
     # Its own bookkeeping
+
+    def open_node(self, node: Any) -> Opened | None:
+        """A container of a class that has been registered with it. This must not import it."""
+        return None
+
+    def random_state(self) -> object:
+        """That of its global generator, to be compared. This must not import it."""
+        return None
 
     def check_no_gradient(self, x: Any, request: Request) -> None:
         """Refuses an array whose gradient would be lost in a result."""
@@ -105,3 +119,10 @@ class Framework(Adapter):
             return dlpack.capsule_of(tensor)
         streams = self.streams_on(tensor._storage.ordinal)
         return dlpack.device_capsule(tensor, streams.streams[0], streams, operation)
+
+
+def key_of(entry: Any) -> Any:
+    """The attribute, key or index in one step of a pytree's path, which PyTorch took from JAX."""
+    if hasattr(entry, "name"):
+        return Field(entry.name)
+    return getattr(entry, "key", getattr(entry, "idx", entry))

@@ -1,5 +1,6 @@
 """JAX arrays."""
 
+import itertools
 import sys
 from typing import Any
 
@@ -11,8 +12,9 @@ from restride._core import _native
 from restride._core._native import TensorBase
 from restride._core.dtypes import DType
 from restride._core.layout import memory_order
+from restride._core.tree import Opened
 from restride._core.views import is_dense
-from restride._interop.frameworks.adapter import Framework
+from restride._interop.frameworks.adapter import Framework, key_of
 from restride._interop.protocols import dlpack
 from restride._interop.request import ArrayOrTensor, Request
 from restride._runtime.external import consumer_queue
@@ -93,6 +95,16 @@ class Jax(Framework):
         if tensor._storage.is_host:
             return _wrap_on_host(tensor, beside)
         return _wrap_on_gpu(tensor, operation)
+
+    def open_node(self, node: Any) -> Opened | None:
+        trees: Any = sys.modules.get("jax.tree_util")
+        if not hasattr(trees, "all_leaves") or trees.all_leaves([node]):
+            return None
+        visits = itertools.count()  # the first is to the node itself
+        found, shape = trees.tree_flatten_with_path(node, lambda _: next(visits) > 0)
+        keys = [key_of(path[0]) for path, _ in found]
+        is_named = any(type(key) is not int for key in keys)
+        return Opened(keys, [part for _, part in found], shape.unflatten, is_named, shape)
 
 
 def _is_narrow(dtype: DType) -> bool:

@@ -1,5 +1,7 @@
 """NumPy arrays."""
 
+import pickle
+import sys
 from typing import Any
 
 from numpy.typing import NDArray
@@ -33,3 +35,7 @@ class NumPy(Framework):
 
     def wrap_new(self, array: NDArray[Any], operation: str, beside: Any = None) -> NDArray[Any]:
         return array
+
+    def random_state(self) -> object:
+        random = sys.modules.get("numpy.random")
+        return random and pickle.dumps(random.get_state(legacy=False))

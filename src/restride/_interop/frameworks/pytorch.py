@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from restride._backends.cuda.handles import stream_of
@@ -10,7 +11,8 @@ from restride._core import _native
 from restride._core._native import TensorBase, from_torch
 from restride._core.dtypes import DType
 from restride._core.layout import Shape
-from restride._interop.frameworks.adapter import Framework
+from restride._core.tree import Opened
+from restride._interop.frameworks.adapter import Framework, key_of
 from restride._interop.protocols import dlpack
 from restride._interop.request import Request
 from restride._runtime.device import Device
@@ -62,6 +64,28 @@ class PyTorch(Framework):
 
         return torch.from_dlpack(self.capsule_of(tensor, operation))
 
+    def find_subclass(self, x: Any) -> Callable[[Any], Any] | None:
+        """A parameter's copy is plain data, as it is in PyTorch."""
+        torch, kind = sys.modules["torch"], type(x)
+        if kind is torch.Tensor or isinstance(x, torch.nn.Parameter):
+            return None
+        return functools.partial(_as_subclass, kind, dict(vars(x)))
+
+    def open_node(self, node: Any) -> Opened | None:
+        registry = getattr(sys.modules.get("torch.utils._pytree"), "SUPPORTED_NODES", {})
+        if (entry := registry.get(type(node))) is None:
+            return None
+        parts, static = entry.flatten_fn(node)
+        keys: Any = range(len(parts))
+        if entry.flatten_with_keys_fn is not None:
+            keys = [key_of(key) for key, _ in entry.flatten_with_keys_fn(node)[0]]
+        is_named = any(type(key) is not int for key in keys)
+        return Opened(keys, [*parts], lambda new: entry.unflatten_fn(new, static), is_named, static)
+
+    def random_state(self) -> object:
+        torch = sys.modules.get("torch")
+        return torch and torch.get_rng_state().numpy().tobytes()
+
     def check_no_gradient(self, x: Any, request: Request) -> None:
         torch = sys.modules["torch"]
         if torch.autograd.forward_ad.unpack_dual(x).tangent is not None:
@@ -95,6 +119,12 @@ class PyTorch(Framework):
 
         steps, place = [stride // dtype.itemsize for stride in strides], torch.device(str(device))
         return torch.empty_strided(shape, steps, dtype=getattr(torch, dtype.name), device=place)
+
+
+def _as_subclass(kind: type, attributes: dict[str, Any], plain: Any) -> Any:
+    result = plain.as_subclass(kind)
+    vars(result).update(attributes)
+    return result
 
 
 def _read_unusual(x: Any, request: Request) -> TensorBase:

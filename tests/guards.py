@@ -62,6 +62,7 @@ GUARDS = {
         turn_after_reader=("writes & _storages(its_reads) or ", "", THREADS),
         turn_after_writer=(" or (reads | writes) & _storages(its_writes)", "", THREADS),
         handler_in_lock=("if _holder is not None:", "if False:", INTERRUPTS),
+        pause_collector=("gc.disable()", "pass", INTERRUPTS),
         handler_in_turn=("raise _interruption_error(operation)", "continue", INTERRUPTS),
     ),
     **_in(

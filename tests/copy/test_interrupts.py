@@ -9,7 +9,7 @@ import time
 
 import numpy as np
 import pytest
-from support.devices import distinct, filled, values
+from support.devices import distinct, filled, opencl_devices, values
 from support.system import run_python
 
 import restride as rs
@@ -140,6 +140,27 @@ def test_the_finaliser_of_an_array_may_copy(device, gate):
     assert copied == [{5}]
 
 
+def test_a_finaliser_that_the_collector_runs_may_copy(device):
+    class Cycle:
+        def __init__(self):
+            self.itself = self
+
+        def __del__(self):
+            copied.append(distinct(theirs.to(non_blocking=True)))
+
+    copied, ours, theirs, thresholds = [], filled(device, 1), filled(device, 5), gc.get_threshold()
+    try:
+        for count in range(1, 40):  # so that it runs at ever later points of the call
+            gc.collect(0)
+            gc.set_threshold(count, 10**6)
+            Cycle()
+            ours.to(non_blocking=True)
+    finally:
+        gc.set_threshold(*thresholds)
+    gc.collect(1)
+    assert (copied, gc.isenabled()) == ([{5}] * 39, True)
+
+
 def test_restride_has_no_finaliser_in_python(device):
     """Python runs signal handlers inside one, and then discards what they raise."""
     stream = rs.Stream(device)
@@ -154,7 +175,8 @@ def test_restride_has_no_finaliser_in_python(device):
     assert calls == []
 
 
-def test_the_collector_does_not_wait_for_a_prefetch_thread():
+@pytest.mark.parametrize("is_older", [False, True])
+def test_the_collector_does_not_wait_for_a_prefetch_thread(is_older):
     entered, released = threading.Event(), threading.Event()
 
     def load():
@@ -162,13 +184,16 @@ def test_the_collector_does_not_wait_for_a_prefetch_thread():
         released.wait()
         yield np.ones(1)
 
-    cycle = [rs.prefetch(load(), "cpu")]
+    batches = rs.prefetch(load(), "cpu")
+    if is_older:  # than its cycle, so that it ends by its count during the collection
+        gc.collect(1)
+    cycle = [batches]
     cycle.append(cycle)
     (thread,) = (each for each in threading.enumerate() if each.name == "restride-prefetch")
     join, thread.join = thread.join, lambda *_: pytest.fail("the finaliser waited")
     entered.wait()
-    del cycle
-    gc.collect()
+    del cycle, batches
+    gc.collect(0 if is_older else 2)
     released.set()
     join(10)
     assert not thread.is_alive()
@@ -198,3 +223,21 @@ def test_a_child_has_the_values_of_copies_that_were_over_at_the_fork():
         os.wait(), released.set()
     """
     assert run_python(code).stdout.split() == ["36", "True", "36"]
+
+
+def test_exit_does_not_wait_for_the_turn_of_a_daemon_thread():
+    opencl_devices()
+    code = """
+        import atexit, signal, threading, numpy as np
+
+        atexit.register(lambda: print(tensor.to("cpu").numpy().sum()))
+        import restride as rs
+        from restride._runtime import locking
+
+        signal.alarm(60)
+        tensor, entered = rs.asarray([3, 4], device="opencl:0"), threading.Event()
+        work = (), (tensor,), "copyto", lambda: (entered.set(), threading.Event().wait())
+        threading.Thread(target=locking.in_turn, args=work, daemon=True).start()
+        entered.wait()
+    """
+    assert run_python(code).stdout.split() == ["7"]

@@ -1,5 +1,7 @@
 """`kind`, `keep` and `saturate`, short names of dtypes, and the limits on trees."""
 
+import sys
+
 import numpy as np
 import pytest
 from support.devices import distinct, filled, values
@@ -113,9 +115,23 @@ def test_trees_that_never_end_are_refused_at_once(tmp_path):
         for call in (rs.to, lambda tree: rs.copyto(tree, tree)):
             with pytest.raises(ValueError, match=message):
                 call(tree)
-    for call in (rs.asarray, rs.convert, lambda tree: rs.copyto(np.ones(1), tree)):
+    for dtype in (float, object):
         with pytest.raises(ValueError, match="over 2,147,483,648 items"):
-            call(doubled)
+            rs.convert(doubled, dtype)
+        with pytest.raises(ValueError, match="over 2,147,483,648 items"):
+            rs.copyto(np.ones(2, dtype), doubled)
+    long = [0] * 100_000
+    long.append(long)
+    with pytest.raises(ValueError, match="nested over 64 deep"):
+        rs.asarray(long)
+
+
+def test_no_cache_keeps_an_arrays_text_alive():
+    text = np.array(["a", "b"], np.dtypes.StringDType(na_object=[]))  # which has no hash
+    before = sys.getrefcount(text.dtype)
+    rs.copyto(text, rs.convert(text[::-1]))
+    after = sys.getrefcount(text.dtype)
+    assert (after, text.tolist()) == (before, ["b", "a"])
 
 
 def test_a_container_may_be_there_twice():

@@ -79,7 +79,8 @@ def copyto(
     host memory that other code can reach is finished with first. `borrow=True` skips that, as a
     promise to leave such memory alone until the event is done.
     """
-    if stream is None and non_blocking is False and borrow is False:
+    # Without `borrow`, even a non-blocking call has finished with such arrays when it returns.
+    if stream is None and type(non_blocking) is bool and borrow is False:
         if copy_if_plain(dst, src, casting, saturate, rounding, scale, shift):
             return DONE
         if copy_tree_if_plain(dst, src, casting, saturate, rounding, scale, shift):

@@ -135,7 +135,9 @@ def plan_of(copy: Copy, call: Call, to: Device, origin: Device) -> Plan:
     layouts = (dst.shape, dst.strides, dst.dtype), (src.shape, src.strides, src.dtype)
     shapes = tuple(factor.shape for factor in cast.factors) if cast.factors else ()
     overlaps = to is origin and not is_new and _overlaps(dst, src)
-    return plan_copy(*layouts, route, host_memory, cast.options.saturate, shapes, overlaps)
+    # A cached StringDType would keep its array's text alive.
+    planner = plan_copy.__wrapped__ if dst.dtype.hasobject else plan_copy
+    return planner(*layouts, route, host_memory, cast.options.saturate, shapes, overlaps)
 
 
 def may_defer(copy: Copy, call: Call) -> bool:

@@ -21,7 +21,23 @@ _SCALARS = frozenset({bool, int, float, complex, str, bytes, *np.sctypeDict.valu
 def as_elements(x: Any, dtype: np.dtype[Any] | None) -> Any:
     """A list of objects or of records as an array: only the dtype says where its elements start."""
     has_own_elements = dtype is not None and (dtype.kind == "O" or dtype.names is not None)
-    return np.asarray(x, dtype) if has_own_elements and isinstance(x, list | tuple) else x
+    if not (has_own_elements and isinstance(x, list | tuple)):
+        return x
+    # NumPy walks no more items than the lengths of the first lists give.
+    count, first = 1, x
+    for _ in range(MOST_AXES):
+        if isinstance(first, list | tuple) and first:
+            count, first = count * len(first), first[0]
+    _check_count(count, "the list")
+    return np.asarray(x, dtype)
+
+
+def _check_count(count: int, subject: object) -> None:
+    if count > _MOST_ITEMS:
+        raise ValueError(
+            f"{subject} has over {_MOST_ITEMS:,} items, counting each time that it holds the same "
+            "list; pass an array, which may be broadcast"
+        )
 
 
 def read(x: Any, request: Request, read_item: ItemReader) -> NDArray[Any]:
@@ -31,6 +47,7 @@ def read(x: Any, request: Request, read_item: ItemReader) -> NDArray[Any]:
 
     # Lists of lists, by identity: each one vetted, its count of items, and the list itself.
     seen: dict[int, tuple[Any, int, Any]] = {}
+    open_lists: set[int] = set()  # one that holds itself is nested without end
 
     def vetted(item: Any, path: tuple[int, ...]) -> tuple[Any, int]:
         if not isinstance(item, list | tuple):
@@ -39,22 +56,20 @@ def read(x: Any, request: Request, read_item: ItemReader) -> NDArray[Any]:
                 item = read_item(item, request._replace(name=name))
             kinds.add(type(item))
             return item, 1
-        if len(path) == MOST_AXES:
+        if len(path) == MOST_AXES or id(item) in open_lists:
             raise ValueError(f"{request} is nested over {MOST_AXES} deep; give it fewer axes")
         if id(item) not in seen:
             if (found := set(map(type, item))) <= _SCALARS:
                 kinds.update(found)
                 return item, len(item) or 1
+            open_lists.add(id(item))
             parts = [vetted(part, (*path, index)) for index, part in enumerate(item)]
+            open_lists.remove(id(item))
             seen[id(item)] = [part for part, _ in parts], sum(count for _, count in parts), item
         return seen[id(item)][:2]
 
     items, count = vetted(x, ())
-    if count > _MOST_ITEMS:
-        raise ValueError(
-            f"{request} has over {_MOST_ITEMS:,} items, counting each time that it holds the same "
-            "list; pass an array, which may be broadcast"
-        )
+    _check_count(count, request)
     try:
         array = np.asarray(items)
     except ValueError as error:

@@ -4,7 +4,8 @@ Neither relies on the GIL. Both follow these rules:
 
 - A thread that holds the lock never waits for queued work, a turn or another thread.
 - Finalisers take no lock and run no Python: they are `_native.Loan`s. Arrays that finished work
-  lets go of are dropped after the lock, since their own finalisers may do anything.
+  lets go of are dropped after the lock, and the collector pauses while it is held, since users'
+  finalisers may do anything.
 - Ctrl-C may come at any call or loop. So work is noted down before it is handed to a driver, and
   changes that belong together have no call between them.
 - A signal handler may enter Restride in the middle of another call. It is refused where it would
@@ -12,9 +13,11 @@ Neither relies on the GIL. Both follow these rules:
 """
 
 import functools
+import gc
 import os
 import threading
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Collection
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
@@ -44,6 +47,7 @@ def wait_until(is_over: Callable[[], bool]) -> None:
 
 _lock = threading.RLock()  # re-entrant, so that a handler gets as far as its refusal
 _holder: int | None = None  # the thread that is inside an exclusive function
+_last_thread: int | None = None  # at exit. The others may never end their turns.
 _dropped: list[object] = []
 drop_later = _dropped.append
 
@@ -57,11 +61,15 @@ def exclusive(function: Callable[_Parameters, _Result]) -> Callable[_Parameters,
         with _lock:
             if _holder is not None:
                 raise _interruption_error("copy")
-            _holder = threading.get_ident()
+            was_collecting = gc.isenabled()
             try:
+                gc.disable()  # it would run users' finalisers here, and those may copy
+                _holder = threading.get_ident()
                 result = function(*arguments, **options)
             finally:
                 _holder = None
+                if was_collecting:
+                    gc.enable()
         if _dropped:
             _dropped.clear()
         return result
@@ -71,7 +79,9 @@ def exclusive(function: Callable[_Parameters, _Result]) -> Callable[_Parameters,
 
 def shut_other_threads_out() -> None:
     """For good, at exit: a daemon thread that is inside a driver when Python ends aborts it."""
+    global _last_thread
     _lock.acquire()
+    _last_thread = threading.get_ident()
 
 
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release)
@@ -113,16 +123,23 @@ def _wait_for_older(own: object, reads: set[Any], writes: set[Any], operation: s
             if is_nested:  # this is the interrupted call, or may be waiting for it
                 raise _interruption_error(operation)
             older.append(key)
-    wait_until(lambda: _turns.keys().isdisjoint(older))
+    if threading.get_ident() != _last_thread:
+        wait_until(lambda: _turns.keys().isdisjoint(older))
 
 
 def _storages(tensors: _Tensors) -> set[Any]:
     return {tensor._storage for tensor in tensors}
 
 
+# The collector calls back with its phase, which then comes last here. No Python runs for that.
+_phases = OrderedDict.fromkeys(("start", "stop"))
+gc.callbacks.append(_phases.move_to_end)  # type: ignore[arg-type]
+
+
 def is_inside_a_call() -> bool:
-    """Whether other threads may be waiting for this one."""
-    return threading.get_ident() in (_holder, *(turn[0] for turn in _turns.copy().values()))
+    """Whether others may be waiting for this thread, as they may wherever the collector runs."""
+    callers = _holder, *(turn[0] for turn in _turns.copy().values())
+    return threading.get_ident() in callers or list(_phases)[-1] == "start"
 
 
 def abandon_other_turns() -> list[Any]:

@@ -326,8 +326,9 @@ def _after_fork() -> None:
         queue._disown()
     _busy.clear()
     for storage in locking.abandon_other_turns():
-        storage.pending = Pending()
-        storage.pending.write = _fail_at_fork(Event(), "cpu")
+        if not storage.is_foreign:  # or else its owner can read it regardless
+            storage.pending = Pending()
+            storage.pending.write = _fail_at_fork(Event(), "cpu")
 
 
 os.register_at_fork(before=_before_fork, after_in_child=_after_fork)

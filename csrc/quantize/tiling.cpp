@@ -60,7 +60,16 @@ Tiling::Tiling(const BlockedArray& array, bool wants_blocks, const Settings& set
   is_transposed_ = std::any_of(axes_.begin(), axes_.end(), [&](const BlockAxis& axis) {
     return axis.values && std::abs(axis.values) < std::abs(last().values);
   });
-  choose_tile(wants_blocks);
+  // Only schemes with float32 scales can do without whole blocks. The others' are all short rows.
+  const bool is_short_row =
+      last().block <= kStep &&
+      std::all_of(axes_.begin(), axes_.end() - 1, [](const auto& axis) { return axis.block == 1; });
+  has_whole_blocks_ = wants_blocks;
+  if (choose_tile(wants_blocks) > 32 * settings.tuning.largest_tile && !is_short_row) {
+    has_whole_blocks_ = false;
+    choose_tile(wants_blocks);
+  }
+  for (int i = 0; i < axes_.size(); ++i) tiles_ *= divide_up(axes_[i].extent, lengths_[i]);
   stage_pitch_ = lengths_.back() * value_size();
   if (stage_pitch_ % 512 == 0) stage_pitch_ += kLine;  // or its rows would evict one another
 
@@ -103,18 +112,12 @@ void Tiling::merge_axes(const SmallVector<BlockAxis>& given) {
   std::reverse(axes_.begin(), axes_.end());
 }
 
-void Tiling::choose_tile(bool wants_blocks) {
+// Returns its volume.
+Size Tiling::choose_tile(bool wants_blocks) {
   const Tuning& tuning = settings_.tuning;
   const int rank = axes_.size();
   // Values in a row. Memory is fastest in long runs, and a transposed tile needs them both ways.
   const Size run = is_transposed_ ? 2 * tuning.dst_run : tuning.strip;
-
-  Size height = 1;
-  for (int i = 0; i < rank - 1; ++i) height *= axes_[i].block;
-  const Size width = std::min(last().extent, std::max(last().block, run / 4));
-  // Only schemes with float32 scales have blocks of more than one row, or longer ones than this.
-  const bool is_small = height == 1 && last().block <= kStep;
-  has_whole_blocks_ = wants_blocks && (is_small || height * width <= 32 * tuning.largest_tile);
 
   // Rows start on a byte of the codes, and are whole steps of a kernel if blocks allow it.
   const Size piece = last().block > kStep && has_whole_blocks_ ? 1 : kStep;
@@ -128,6 +131,7 @@ void Tiling::choose_tile(bool wants_blocks) {
     lengths_[i] = std::min(axes_[i].extent, round_up(std::max(wanted, lengths_[i]), step_of(i)));
     volume *= lengths_[i];
   };
+  lengths_.truncate(0);
   for (int i = 0; i < rank; ++i) lengths_.push_back(1), grow(i, 1);
   grow(rank - 1, run);
 
@@ -143,7 +147,7 @@ void Tiling::choose_tile(bool wants_blocks) {
   const Size enough =
       is_dear ? tuning.largest_tile * (is_staged_ ? 1 : 4) / value_size() : tuning.strip;
   for (int i = rank - 1; i >= 0; --i) grow(i, lengths_[i] * enough / volume);
-  for (int i = 0; i < rank; ++i) tiles_ *= divide_up(axes_[i].extent, lengths_[i]);
+  return volume;
 }
 
 Size Tiling::blocks() const {

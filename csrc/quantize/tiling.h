@@ -73,7 +73,7 @@ class Tiling {
 
  private:
   void merge_axes(const SmallVector<BlockAxis>& given);
-  void choose_tile(bool wants_blocks);
+  Size choose_tile(bool wants_blocks);
   void locate(Tile& tile, Size index) const;
   void advance(Tile& tile) const;
   void copy(char* stage, const Tile& tile, bool is_fetch) const;

@@ -2,10 +2,12 @@
 
 import copy
 import pickle
-import tracemalloc
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
+from support.engines import tuned
 from support.oracle import assert_same_values
 from support.quantizing import (
     ENCODED,
@@ -144,18 +146,23 @@ def test_a_number_and_a_list():
     assert rs.dequantize(rs.quantize([[448.0, -2.0]], "FP8", block=(1, -1))).tolist() == [[448, -2]]
 
 
-@pytest.mark.parametrize(("scheme", "block"), [("fp8", None), ("int4", (1, 32)), ("nvfp4", None)])
+def resident(field):
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+@pytest.mark.unsanitized
+@pytest.mark.parametrize(
+    ("scheme", "block"), [("fp8", None), ("int8", (1, -1)), ("int4", (1, 32)), ("nvfp4", None)]
+)
 def test_no_temporary_the_size_of_the_array(scheme, block):
-    x, out = np.ones((1024, 2048), "float64").T, np.empty((2048, 1024), "float16", order="F")
-    tracemalloc.start()
-    try:
+    x = np.ones((2**18, 64), "float32").T
+    with tuned(threads=2):
+        Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+        before = resident("VmRSS")
         q = rs.quantize(x, scheme, block=block)
-        rs.dequantize(q, out=out)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert peak < q.nbytes + x.size // 8
-    assert np.allclose(out, 1, atol=0.07)
+        rs.dequantize(q, out=x)
+    assert resident("VmHWM") - before < q.nbytes + x.nbytes // 5
+    assert np.allclose(x[:, ::1001], 1, atol=0.07)
 
 
 @pytest.mark.parametrize(

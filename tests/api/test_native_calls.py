@@ -214,10 +214,14 @@ def freed(start):
         lambda: torch.ones(3).to_sparse(),
         lambda: torch._efficientzerotensor(3),
         lambda: torch._to_functional_tensor(torch.ones(3)),
+        lambda: torch.ones(3).to_mkldnn() if torch.backends.mkldnn.is_available() else freed(1),
+        lambda: torch.nested.as_nested_tensor([torch.ones(3)]),
+        lambda: torch.ones(3, dtype=torch.uint8).view(torch.float4_e2m1fn_x2),
         lambda: freed(0),
         lambda: freed(2),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 def test_unusual_tensors_are_left_to_python(make):
     tensor, plain = make(), torch.zeros(3, dtype=torch.complex64)
     assert native_convert(tensor) is None
@@ -259,6 +263,13 @@ def test_parameters_are_plain_without_grad_mode_and_writes_are_seen():
         untracked = torch.zeros(3)
         assert native_copyto(untracked, weight)
     assert untracked.tolist() == [2, 2, 2]
+
+
+def test_a_lazy_clone_gets_memory_of_its_own_before_it_is_written():
+    original = torch.zeros(3)
+    clone = original._lazy_clone()
+    assert native_copyto(clone, np.ones(3))
+    assert (original.tolist(), clone.tolist()) == ([0, 0, 0], [1, 1, 1])
 
 
 def test_results_own_pooled_memory_and_give_it_back():

@@ -20,6 +20,7 @@ print(time.perf_counter() - start)
 """
 
 CALLS = {
+    "rs.convert(x)": "x.copy()",
     'rs.convert(x, "float64")': 'x.astype("float64")',
     "rs.convert(x, axes=(1, 0))": "x.T.copy()",
     "rs.convert(x, scale=0.5)": "x * 0.5",
@@ -28,6 +29,7 @@ CALLS = {
     "rs.convert(t, torch.float64)": "t.to(torch.float64)",
     "rs.copyto(u, t)": "u.copy_(t)",
     "rs.stack(rows)": "np.stack(rows)",
+    'rs.stack(tensors, kind="torch")': "torch.stack(tensors)",
     'rs.to(rows, dtype="float64")': '[a.astype("float64") for a in rows]',
     "rs.copyto(slots, rows)": "for b, a in zip(slots, rows): np.copyto(b, a)",
 }
@@ -49,13 +51,17 @@ def main() -> None:
     x, y = np.ones((2, 16, 16), "float32")
     rows, slots = ([np.ones(64, dtype) for _ in range(1000)] for dtype in ("float32", "float64"))
     arrays = {"x": x, "y": y, "t": torch.tensor(x), "u": torch.tensor(y)}
-    names = globals() | arrays | {"rows": rows, "slots": slots}
-    print(f"| {'Restride':31}| {'µs':>7} | {'The line that it replaces':48}| {'µs':>7} | Ratio |")
-    print(f"|{'':-<32}|{':':->9}|{'':-<49}|{':':->9}|{':':->7}|")
+    names = (
+        globals()
+        | arrays
+        | {"rows": rows, "slots": slots, "tensors": list(map(torch.tensor, rows))}
+    )
+    print(f"| {'Restride':34}| {'µs':>7} | {'The line that it replaces':48}| {'µs':>7} | Ratio |")
+    print(f"|{'':-<35}|{':':->9}|{'':-<49}|{':':->9}|{':':->7}|")
     for ours, theirs in CALLS.items():
         first, second = race([ours, theirs], names)
         print(
-            f"| {f'`{ours}`':31}| {first * 1e6:7.2f} | {f'`{theirs}`':48}| {second * 1e6:7.2f} "
+            f"| {f'`{ours}`':34}| {first * 1e6:7.2f} | {f'`{theirs}`':48}| {second * 1e6:7.2f} "
             f"| {first / second:5.2f} |"
         )
 

@@ -3,10 +3,11 @@
     python benchmarks/figures.py [copies] [calls] [first]
 
 It rewrites what stands between `<!-- figures: NAME -->` and `<!-- end of figures -->`. It needs all
-four peers and a calm machine, and takes about six minutes.
+four peers and a calm machine, and takes about eight minutes.
 """
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -29,6 +30,8 @@ def output_of(*arguments: str) -> str:
 
 
 def fill_in(page: str, name: str, text: str) -> None:
+    if os.getloadavg()[0] > (os.cpu_count() or 1) + 0.5:
+        text = f"{text.strip()}\n\nOther programs were running during this measurement, so it is rough."
     path, pattern = ROOT / page, rf"(?s)(<!-- figures: {name} -->\n).*?(<!-- end of figures -->)"
     filled, count = re.subn(
         pattern, lambda found: f"{found[1]}\n{text.strip()}\n\n{found[2]}", path.read_text("utf-8")

@@ -1,13 +1,16 @@
 """Time a one-off conversion, which also pays for the page faults of its results.
 
-    python benchmarks/first_call.py [--rounds 5] [--threads N] [--settle SECONDS]
+    python benchmarks/first_call.py [--rounds 3] [--threads N]
 
 It transposes matrices of GPT-2's shapes (474 MiB of float32) and casts them to bfloat16, in a new
 process each time. The plain copy writes as many bytes into new NumPy arrays, on as many threads.
+
+A virtual machine may give idle memory back to its host, and then a page fault costs far more. So
+that no contender gains from the one before it, each runs just after memory has been freed, and
+again after a pause. The figures are medians.
 """
 
 import argparse
-import statistics
 import subprocess
 import sys
 import time
@@ -21,6 +24,8 @@ import restride as rs
 
 LAYER = [(768, 2304), (768, 768), (768, 3072), (3072, 768)]
 SHAPES = [(50257, 768), (1024, 768), *LAYER * 12]
+
+IDLE_SECONDS = 5
 
 Matrices = list[Any]
 
@@ -53,9 +58,12 @@ CONTENDERS: dict[str, Callable[[Matrices, int], Callable[[], object]]] = {
 }
 
 
-def measure_here(name: str, threads: int, settle: float) -> None:
+def measure_here(name: str, threads: int, memory: str) -> None:
     run = CONTENDERS[name]([np.full(shape, 0.1, "float32") for shape in SHAPES], threads)
-    time.sleep(settle)
+    if memory == "idle":
+        time.sleep(IDLE_SECONDS)
+    else:
+        np.ones(512 << 20, "uint8")  # and freed at once
     for _ in range(2):
         start = time.perf_counter()
         results = run()
@@ -65,30 +73,26 @@ def measure_here(name: str, threads: int, settle: float) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=rs.get_num_threads())
-    parser.add_argument(
-        "--settle",
-        type=float,
-        default=0,
-        help="seconds to wait first, in which a virtual machine may give free memory to its host",
-    )
-    parser.add_argument("--only", choices=CONTENDERS, help="print its two times, in this process")
+    parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.only:
-        return measure_here(args.only, args.threads, args.settle)
+    if args.child:
+        return measure_here(args.child[0], args.threads, args.child[1])
 
-    line = [sys.executable, __file__, f"--threads={args.threads}", f"--settle={args.settle}"]
+    def measure(name: str, memory: str) -> list[bytes]:
+        line = [sys.executable, __file__, f"--threads={args.threads}", "--child", name, memory]
+        return subprocess.check_output(line).split()
+
     rounds = [
-        [subprocess.check_output([*line, "--only", name]).split() for name in CONTENDERS]
+        [measure(name, "recent") + measure(name, "idle") for name in CONTENDERS]
         for _ in range(args.rounds)
     ]
-    firsts, seconds = np.array(rounds, float).T * 1e3
-    print(f"| {f'Threads: {args.threads}':20}| First run, best | First run, median | Second run |")
-    print(f"|{'':-<21}|{':':->17}|{':':->19}|{':':->12}|")
-    for name, first, second in zip(CONTENDERS, firsts, seconds, strict=True):
-        median = statistics.median(first)
-        print(f"| {name:20}|{min(first):13.0f} ms |{median:15.0f} ms |{min(second):8.0f} ms |")
+    medians = np.median(np.array(rounds, float), axis=0) * 1e3
+    print(f"| {f'Threads: {args.threads}':20}| First run | First run, idle memory | Second run |")
+    print(f"|{'':-<21}|{':':->11}|{':':->24}|{':':->12}|")
+    for name, (first, second, idle, _) in zip(CONTENDERS, medians, strict=True):
+        print(f"| {name:20}|{first:7.0f} ms |{idle:20.0f} ms |{second:8.0f} ms |")
 
 
 if __name__ == "__main__":

@@ -50,12 +50,9 @@ def _register_dtypes() -> None:
         _native.register_scalar(dtype, SCALAR_OF_TYPE_NUMBER[dtype.num])
     _native.set_dtype_names(_DtypeNames())
     # The native fast path takes only casts that need neither an error nor a warning.
+    pairs = [(a, b, drops_imaginary_part(a, b)) for a in ENGINE_DTYPES for b in ENGINE_DTYPES]
     for casting in get_args(Casting):
-        is_allowed = [
-            np.can_cast(source, target, casting) and not drops_imaginary_part(source, target)
-            for source in ENGINE_DTYPES
-            for target in ENGINE_DTYPES
-        ]
+        is_allowed = [np.can_cast(a, b, casting) and not warns for a, b, warns in pairs]
         _native.allow_casts(casting, is_allowed)
 
 

@@ -21,6 +21,7 @@ from restride._cli.bench.report import over_best_peer
 from restride._cli.bench.sizes import size_text
 
 ROOT = Path(__file__).parents[1]
+BUSY = "Other programs were running during this measurement, so it is rough."
 NAMES = ["restride", *PEERS]
 
 
@@ -31,7 +32,7 @@ def output_of(*arguments: str) -> str:
 
 def fill_in(page: str, name: str, text: str) -> None:
     if os.getloadavg()[0] > (os.cpu_count() or 1) + 0.5:
-        text = f"{text.strip()}\n\nOther programs were running during this measurement, so it is rough."
+        text = f"{text.strip()}\n\n{BUSY}"
     path, pattern = ROOT / page, rf"(?s)(<!-- figures: {name} -->\n).*?(<!-- end of figures -->)"
     filled, count = re.subn(
         pattern, lambda found: f"{found[1]}\n{text.strip()}\n\n{found[2]}", path.read_text("utf-8")

@@ -168,9 +168,10 @@ void CastChain::add_common_cast(Scalar from, Scalar to, Size parts, CastOptions 
 
 inline void CastChain::run_blocks(char* dst, const char* src, Size count, Leads leads,
                                   Factors scale, Factors shift) const {
-  if (length_ > 1) return run_steps(dst, src, count, leads, scale, shift);
+  if (length_ > 1)
+    return run_steps(dst, src, count, {leads.src, leads.dst, leads.streams}, scale, shift);
   const Step& step = steps_[0];
-  step.kernel(dst, src, count * step.parts, leads,
+  step.kernel(dst, src, count * step.parts, {leads.src, leads.dst, leads.streams},
               {step.scales ? scale : Factors{}, shift, step.limit, step.rounds});
 }
 
@@ -214,15 +215,19 @@ void CastChain::run(char* dst, const char* src, Size count, Leads leads, Factors
                     Factors shift) const {
   if (count < kCastBlock) return run_part(dst, src, count, scale, shift);
   const Size whole = count & -kCastBlock;
-  if (whole != count || reinterpret_cast<std::uintptr_t>(dst) % kLine) leads.streams = false;
-  run_blocks(dst, src, whole, leads, scale, shift);
+  // Leads are made anew, field by field. To copy one whose flag was just set would wait for all
+  // earlier stores, which may be on their way to memory.
+  const bool streams =
+      leads.streams && whole == count && reinterpret_cast<std::uintptr_t>(dst) % kLine == 0;
+  run_blocks(dst, src, whole, {leads.src, leads.dst, streams}, scale, shift);
   if (whole == count) return;
   // The last block overlaps the one before it, unless that would cast its values twice.
   const Size last = dst == src ? whole : count - kCastBlock;
   scale = skip(scale, last), shift = skip(shift, last);
   if (dst == src)
     return run_part(dst + last * dst_size_, src + last * src_size_, count - last, scale, shift);
-  run_blocks(dst + last * dst_size_, src + last * src_size_, kCastBlock, leads, scale, shift);
+  run_blocks(dst + last * dst_size_, src + last * src_size_, kCastBlock, {leads.src, leads.dst},
+             scale, shift);
 }
 
 }  // namespace restride

@@ -85,20 +85,21 @@ bool Mover::choose_shuffle(const Kernels& kernels) {
                         outer_[1].dst == outer_[0].count * unit;
   const Loop cell = has_cell ? outer_[0] : Loop{1, 0, 0}, cells = outer_[has_cell];
   const Size span = (cell.count - 1) * std::abs(cell.src) + unit, step = std::abs(cells.src);
-  if (!kernels.shuffle_block || span > kLane || step == 0 || step > kLine ||
+  if (!kernels.shuffle_block || span > kLane || step > kLine ||
       cells.count * cells.dst < 3 * kLane) {
     return false;
   }
   Window& window = block_.window;
-  window.cells = std::min(quotient(kLane, cells.dst), quotient(kLane - span, step) + 1);
+  window.cells = quotient(kLane, cells.dst);
+  if (step) window.cells = std::min(window.cells, quotient(kLane - span, step) + 1);
   if (window.cells * cell.count < 2) return false;
 
   // Neither a load nor a store may pass the last cell.
   const Size reach =
-      std::max(quotient(kLane - 1, cells.dst), quotient(kLane - span + step - 1, step));
+      std::max(quotient(kLane - 1, cells.dst), step ? quotient(kLane - span + step - 1, step) : 0);
   window.count = cells.count > reach ? (cells.count - reach - 1) / window.cells + 1 : 0;
   const Size lowest = std::min<Size>(0, (cell.count - 1) * cell.src);
-  window.start = cells.src > 0 ? lowest : lowest + span - kLane;
+  window.start = cells.src >= 0 ? lowest : lowest + span - kLane;
   std::uint8_t* pick = std::fill_n(window.pick, kLane, 0) - kLane;
   for (Size i = 0; i < cell.count; ++i) {
     for (Size byte = 0; byte < unit; ++byte) *pick++ = i * cell.src + byte - window.start;

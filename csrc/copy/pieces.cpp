@@ -18,7 +18,8 @@ constexpr Size Offsets::* kOffsets[] = {&Offsets::src, &Offsets::dst, &Offsets::
 // One piece at a time. What depends only on its shape is kept for the next.
 class Piece {
  public:
-  Piece(const PiecePlan& plan, const Kernels& kernels) : plan_(plan), kernels_(kernels) {}
+  Piece(const PiecePlan& plan, const Kernels& kernels)
+      : plan_(plan), kernels_(kernels), leads_{plan.is_buffered[kSource] ? 0 : plan.lead, 0} {}
 
   void set_shape(const SmallVector<Size>& extents) {
     axes_ = plan_.axes;
@@ -99,8 +100,7 @@ class Piece {
 
   void cast(const Task& runs, Offsets at, int depth) const {
     const auto cast_run = [&] {
-      runs.cast.run(runs.dst + at.dst, runs.src + at.src, run_,
-                    {plan_.is_buffered[kSource] ? 0 : plan_.lead, 0},
+      runs.cast.run(runs.dst + at.dst, runs.src + at.src, run_, leads_,
                     {runs.scale + at.scale, axes_[0].scale},
                     {runs.shift + at.shift, axes_[0].shift});
     };
@@ -112,6 +112,7 @@ class Piece {
 
   const PiecePlan& plan_;
   const Kernels& kernels_;
+  const Leads leads_;
   SmallVector<Axis> axes_;  // with the buffer's strides for what is buffered
   Size run_;                // elements
   Mover movers_[kOperands];

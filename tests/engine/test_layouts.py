@@ -223,6 +223,8 @@ def test_short_axes_without_a_plan(engine, arenas, seed):
         shape = [rng.integers(2, rng.choice([10, 20, 70])) for _ in range(rng.integers(1, 4))]
         steps = [slice(None, None, int(rng.choice([1] * 5 + [-1, -1, 2, -3]))) for _ in shape]
         src = np.empty(shape, source)[tuple(steps)].transpose(rng.permutation(len(shape)))
+        if rng.random() < 0.2:
+            src = np.broadcast_to(src[..., :1] if rng.random() < 0.5 else src[:1], src.shape)
         layouts = strides_of(src), strides_of(np.empty(src.shape, target))
         unplanned = {"small_copy": 1 << 30, "streamed_copy": 1 << 30}
         scaled = source != target and rng.random() < 0.5

@@ -90,9 +90,16 @@ void shuffle_block(char* dst, const char* src, const Block& block) {
   const auto pick = load<Bytes<16>>(window.pick);
   for_each_step(block.loops[2], dst, src, [&](char* to, const char* from) RESTRIDE_INLINE_LAMBDA {
     from += window.start;
-    _Pragma("GCC unroll 4") for (Size i = 0; i < window.count; ++i) {
-      store(to, pick_bytes<16>(load<Bytes<16>>(from), pick));
-      to += dst_step, from += src_step;
+    if (src_step == 0) {  // one cell fills the row, and a load would pass it
+      Bytes<16> repeated{};
+      for (int i = 0; i < 16; ++i) repeated[i] = from[window.pick[i]];
+      _Pragma("GCC unroll 4") for (Size i = 0; i < window.count; ++i, to += dst_step)
+          store(to, repeated);
+    } else {
+      _Pragma("GCC unroll 4") for (Size i = 0; i < window.count; ++i) {
+        store(to, pick_bytes<16>(load<Bytes<16>>(from), pick));
+        to += dst_step, from += src_step;
+      }
     }
     for (Size left = (cells.count - window.count * window.cells) * cells.dst; left > 0;) {
       for (Size i = 0; i < lesser(left, dst_step); ++i) to[i] = from[window.pick[i]];

@@ -130,7 +130,7 @@ def whole(shape: Sequence[int]) -> Block:
 
 
 def extents_of(block: Block) -> Shape:
-    return tuple(part.stop - part.start for part in block)
+    return tuple([part.stop - part.start for part in block])
 
 
 def _with(extents: Sequence[int], axis: int, extent: int) -> list[int]:

@@ -48,6 +48,8 @@ class DenseFile(Store):
 
     def _starts(self, block: Block) -> list[int]:
         """Where the block's contiguous runs start in the file."""
+        if len(block) == 1:
+            return [self.offset + block[0].start * self.dtype.itemsize]
         extents, first = extents_of(block), 0
         for part, n in zip(block, self.shape, strict=True):
             first = first * n + part.start

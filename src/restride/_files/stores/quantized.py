@@ -62,7 +62,7 @@ class Decoder(Store):
         )
         rows = (*wider[:-1], slice(0, self.blocking.data_shape[-1]))
         parts = Parts(
-            self.data.read(rows, Scratch()),
+            self.data.read(rows, scratch.inner),
             *(part and part.read(cells, Scratch()) for part in (self._scales, self._zeros)),
         )
         blocking = blocking_of(self.blocking.scheme, extents_of(wider), self.blocking.block, "load")

@@ -1,5 +1,6 @@
 """The interface of an array that moves a block at a time."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -31,6 +32,11 @@ class Scratch:
             # Zeroed, so that padding in records never carries this process's memory into a file.
             self._bytes = np.zeros(nbytes, np.uint8)
         return np.ndarray(shape, dtype, self._bytes)
+
+    @functools.cached_property
+    def inner(self) -> "Scratch":
+        """Another, for what a store reads in order to make the block."""
+        return Scratch()
 
     def release(self) -> None:
         self._bytes = None
@@ -89,4 +95,4 @@ class Transposed(Store):
 
     def read(self, block: Block, scratch: Scratch) -> Any:
         stored = tuple(block[self.axes.index(axis)] for axis in range(len(block)))
-        return self.base.read(stored, Scratch()).transpose(self.axes)
+        return self.base.read(stored, scratch.inner).transpose(self.axes)

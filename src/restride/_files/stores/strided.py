@@ -40,7 +40,7 @@ class StridedFile(Store):
     def read(self, block: Block, scratch: Scratch) -> NDArray[Any]:
         values = scratch.array(extents_of(block), self.dtype)
         first = sum(part.start * step for part, step in zip(block, self._strides, strict=True))
-        self._fill(values, self._offset + first, Scratch())
+        self._fill(values, self._offset + first, scratch.inner)
         return values
 
     def _fill(self, values: NDArray[Any], start: int, scratch: Scratch) -> None:

@@ -11,6 +11,7 @@ the model's size. Times are minima, and private memory is the largest that was s
 
 import argparse
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -57,6 +58,7 @@ def write_model(folder: Path, gib: float) -> None:
 
 
 def with_restride(*words: str) -> Callable[[], object]:
+    from restride import convert_file  # noqa: F401  (it is imported on first use)
     from restride._cli import main
 
     return lambda: main(["convert", *words]) and sys.exit(1)
@@ -140,6 +142,7 @@ JOBS: dict[str, Callable[..., Callable[[], object]]] = {
     "quantize": quantize_with_theirs,
     "dequantize": dequantize_with_theirs,
     "fill": fill,
+    "cp": lambda *words: lambda: subprocess.check_call(["cp", *words]),
 }
 
 
@@ -148,34 +151,38 @@ def status_bytes(field: str, process: object = "self") -> int:
     return int(found[1]) * 1024 if found else 0
 
 
-def measure_here(job: str, *words: str) -> None:
+def measure_here(target: str, job: str, *words: str) -> None:
     run = JOBS[job](*words)
+    # Only now: a virtual machine gives freed pages away within seconds, and gets them back slowly.
+    began = time.perf_counter()
+    shutil.rmtree(target, ignore_errors=True)
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    before, start = status_bytes("VmRSS"), time.perf_counter()
+    before, start, used = status_bytes("VmRSS"), time.perf_counter(), processor_seconds()
     run()
+    figures = {"work": time.perf_counter() - start, "cpu": processor_seconds() - used}
     print(
-        json.dumps({"work": time.perf_counter() - start, "added": status_bytes("VmHWM") - before})
+        json.dumps(figures | {"added": status_bytes("VmHWM") - before, "clearing": start - began})
     )
 
 
-def measure(*words: object, target: Path | None = None) -> dict[str, float]:
-    """`work` leaves out the imports, and `whole` does not. Restride's own lazy ones are work."""
-    if target is not None:
-        shutil.rmtree(target, ignore_errors=True)
-    line = list(
-        map(str, words if words[0] == "cp" else (sys.executable, __file__, "--child", *words))
-    )
+def processor_seconds() -> float:
+    return sum(os.times()[:4])
+
+
+def measure(*words: object, target: Path | str = "") -> dict[str, float]:
+    """`work` and `cpu` leave out the imports, and `whole` does not."""
+    line = list(map(str, (sys.executable, __file__, "--child", target, *words)))
     start, private = time.perf_counter(), 0
     with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as child:
         while child.poll() is None:
             private = max(private, status_bytes("RssAnon", child.pid))
-            time.sleep(0.005)
+            time.sleep(0.01)
         whole = time.perf_counter() - start
         if child.returncode:
             sys.exit(f"failed: {' '.join(line)}")
-        return {"work": whole, "whole": whole, "private": private} | json.loads(
-            child.stdout.read() or "{}"
-        )
+        figures = json.loads(child.stdout.read())
+    whole = figures["work"] if words[0] == "cp" else whole - figures["clearing"]
+    return figures | {"whole": whole, "private": private}
 
 
 def compare(
@@ -188,11 +195,13 @@ def compare(
     a, b = (
         {
             key: (max if key == "private" else min)(run[i][key] for run in runs)
-            for key in ("work", "whole", "private")
+            for key in ("work", "whole", "cpu", "private")
         }
         for i in range(2)
     )
-    cells = [f"{a[key]:8.2f} s{b[key]:8.2f} s{b[key] / a[key]:7.2f}" for key in ("whole", "work")]
+    cells = [
+        f"{a[key]:8.2f} s{b[key]:8.2f} s{b[key] / a[key]:7.2f}" for key in ("whole", "work", "cpu")
+    ]
     print(
         f"{label:18}{''.join(cells)}{a['private'] / 2**20:6.0f}{b['private'] / 2**20:6.0f} MiB",
         flush=True,
@@ -208,8 +217,9 @@ def time_conversions(args: argparse.Namespace) -> None:
         plain, small, out = (Path(folder, name) for name in ("plain", "small", "out"))
         write_model(plain, args.gib)
         print(f"{sum(path.stat().st_size for path in plain.iterdir()) / 2**30:.2f} GiB of bfloat16")
-        print(f"{'':18}{'whole process':>27}{'after imports':>27}{'private memory':>16}")
-        print(f"{'':18}{'Restride      peer  ratio':>27}{'Restride      peer  ratio':>27}")
+        titles = "".join(f"{t:>27}" for t in ("whole process", "after imports", "processor time"))
+        print(f"{'':18}{titles}  private memory")
+        print(f"{'':18}" + "  Restride      peer  ratio" * 3)
         if args.only in "cast to fp16, cp":
             compare(
                 "cast to fp16, cp",

@@ -83,8 +83,9 @@ def test_a_scale_is_not_cast_in_a_shard_that_lacks_its_weight(command):
 def test_quantising_takes_the_linear_layers_and_reports_their_errors(command, scheme):
     arrays = write_model("in")
     report = rs.convert_file("in", "out", quantize=scheme)
-    back = rs.load("out", dequantize=True, kind="numpy")
+    back = rs.load("out", dequantize=True, dtype="fp32", kind="numpy")
     assert set(back) == set(arrays)
+    assert config_of("out")["torch_dtype"] == ("bfloat16" if "fp4" in scheme else "float32")
     assert {name for name in arrays if not np.array_equal(back[name], arrays[name])} == {*LINEAR}
     for name in LINEAR:
         error = np.linalg.norm(back[name] - arrays[name]) / np.linalg.norm(arrays[name])
@@ -110,6 +111,8 @@ def test_rows_that_do_not_fill_a_block_are_left_with_a_note(command):
     write_model("in", {"a.weight": np.ones((2, 32), "f4"), "b.weight": np.ones((2, 40), "f4")})
     assert "such as 'b.weight', were not quantised" in command("convert in out --quantize int4").err
     assert "no linear layer" in command("convert in x --quantize int4 --keep 'a.*'").refusal()
+    write_model("in", {"mlp.experts.0.w1.weight": np.ones((2, 32), "f4")})
+    assert "choose int4" in command("convert in x --quantize nvfp4").refusal()
     write_model("in", model_type="gpt2")
     assert "Conv1D" in command("convert in x --quantize int8").refusal()
 

@@ -148,9 +148,25 @@ def test_what_compressed_tensors_wrote(transformers, torch, layout):
 
 @pytest.mark.parametrize("scheme", ["fp8", "int8", "int4", "mxfp4", "nvfp4"])
 def test_compressed_tensors_reads_the_same_weights_as_we_do(transformers, torch, scheme):
-    tiny_llama(transformers, torch).save_pretrained("in")
+    tiny_llama(transformers, torch).bfloat16().float().save_pretrained("in")
     rs.convert_file("in", "out", quantize=scheme)
     assert_close(torch, "out", as_their_library_reads(transformers, "out"), 2 * (scheme == "nvfp4"))
+
+
+@pytest.mark.parametrize(
+    ("scheme", "most"), [("fp8", 0.05), ("int8", 0.02), ("int4", 0.2), ("mxfp4", 0.2)]
+)
+@pytest.mark.parametrize("family", ["BertForMaskedLM", "MixtralForCausalLM"])
+def test_a_tied_head_experts_and_float32(transformers, torch, family, scheme, most):
+    torch.manual_seed(0)
+    make, ids = getattr(transformers, family), torch.arange(8)[None]
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "vocab_size": 99}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 2}
+    model = make(make.config_class(**sizes)).eval()
+    model.save_pretrained("in")
+    assert len(rs.convert_file("in", "out", quantize=scheme).errors) >= 7
+    expected, found = model(ids).logits, make.from_pretrained("out")(ids).logits
+    assert (found - expected).norm() < most * expected.norm()
 
 
 def test_block_float8_that_transformers_wrote(transformers, torch):

@@ -22,7 +22,14 @@ from restride._files.loop import Copy
 from restride._files.losses import Losses
 from restride._files.models import CONFIG, Weights
 from restride._files.saving import copies_into
-from restride._files.selection import MODEL_DTYPES, Wishes, check_float, describe_unscaled, select
+from restride._files.selection import (
+    MODEL_DTYPES,
+    Wishes,
+    check_float,
+    describe_unscaled,
+    select,
+    stated_dtype,
+)
 from restride._files.stores.store import Store
 
 # A checkpoint's own names for dtypes count bits.
@@ -105,6 +112,13 @@ class Conversion:
         options = self._options
         quantization = self._quantizer.config(self.names) if self._quantizer else None
         dtype = options.dtype if self._dtypes else None
+        needed = self._quantizer.needed_dtype if self._quantizer else None
+        if self._quantizer and needed is not None:
+            given = stated_dtype(config) if dtype is None else dtype
+            if given is None or given != needed:
+                note = f"config.json says {needed}, the one dtype that transformers runs"
+                self._quantizer.notes.append(f"{note} {options.quantize} in")
+            dtype = needed
         new = updated(config, dtype, options.dequantize, quantization)
         if new == config:
             return False

@@ -26,6 +26,7 @@ class _Layout(NamedTuple):
     arguments: dict[str, Any]
 
 
+_PACKED = "pack-quantized"
 LAYOUTS = {
     "fp8": _Layout(
         SCHEMES["fp8"], "float-quantized", (-1,), {"type": "float", "strategy": "channel"}
@@ -33,9 +34,7 @@ LAYOUTS = {
     "int8": _Layout(
         SCHEMES["int8"], "int-quantized", (-1,), {"type": "int", "strategy": "channel"}
     ),
-    "int4": _Layout(
-        OFFSET_INT4, "pack-quantized", (128, 64, 32), {"type": "int", "strategy": "group"}
-    ),
+    "int4": _Layout(OFFSET_INT4, _PACKED, (128, 64, 32), {"type": "int", "strategy": "group"}),
     "mxfp4": _Layout(
         SCHEMES["mxfp4"],
         "mxfp4-pack-quantized",
@@ -88,6 +87,15 @@ class Quantizer:
         }
         linear = {n: s for n, s in matrices.items() if _is_linear(n, s, config) and not keep(n)}
         smallest = abs(self._layout.groups[-1])
+        has_experts = any(".experts." in name for name in linear)
+        if scheme == "nvfp4" and has_experts:
+            raise ValueError(
+                f"{path} has experts, whose nvfp4 weights transformers loads without their global "
+                "scales; choose int4 or mxfp4"
+            )
+        if scheme == "int8" and has_experts:
+            # transformers takes integer experts only if they are packed into words.
+            self._layout, smallest = self._layout._replace(format=_PACKED), 4
         self.sources = {name: s for name, s in linear.items() if s.shape[1] % smallest == 0}
         if not self.sources:
             raise ValueError(
@@ -110,11 +118,22 @@ class Quantizer:
             )
         self._encoders: dict[str, Encoder] = {}
 
+    @property
+    def needed_dtype(self) -> DType | None:
+        """compressed-tensors decodes 4-bit floats to bfloat16, whatever the rest of a model is."""
+        return MODEL_DTYPES["bfloat16"] if self._layout.scheme.name.endswith("fp4") else None
+
     def parts_of(self, name: str) -> dict[str, tuple[Shape, DType]]:
         """By what each adds to the weight's name. The codes come first, and then the scales."""
         (rows, columns), scheme = self.sources[name].shape, self._layout.scheme
         grid = rows, 1 if self._group < 0 else columns // self._group
         match scheme.name:
+            case "int8" if self._layout.format == _PACKED:
+                return {
+                    "_packed": ((rows, columns // 4), np.dtype("i4")),
+                    "_scale": (grid, FLOAT32),
+                    "_shape": ((2,), np.dtype("i8")),
+                }
             case "fp8" | "int8":
                 return {"": ((rows, columns), scheme.data_dtype), "_scale": (grid, FLOAT32)}
             case "int4":

@@ -141,7 +141,10 @@ class Encoder(Store):
         scales = q.scales
         if self._scales.dtype not in (scales.dtype, BYTE):
             scales = converted(scales, self._scales.dtype)
-        for store, part in ((self._data, q.data), (self._scales, scales)):
+        # In wider words, int8 codes are stored plus 128.
+        is_offset = self._scheme.name == "int8" and self._data.dtype.itemsize > 1
+        data = q.data.view(BYTE) ^ 0x80 if is_offset else q.data
+        for store, part in ((self._data, data), (self._scales, scales)):
             store.write((block[0], *whole(store.shape[1:])), part.view(store.dtype))
         if q.global_scale is not None:
             self.global_scale = float(q.global_scale)

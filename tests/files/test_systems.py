@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from support.checkpoints import INDEX, contents, read_raw, write, write_index, write_shards
 from support.models import tree, write_model
+from support.system import run_python
 
 import restride as rs
 from restride._files import loading
@@ -181,3 +182,9 @@ def test_swapped_dates_without_a_unit_convert_unchanged():
         file.write(bytes(range(8)))
     rs.convert_file("in.npy", "out.npy")
     assert Path("out.npy").read_bytes().endswith(bytes(range(8)))
+
+
+@pytest.mark.slow
+def test_load_gives_tensors_as_a_programs_first_call():
+    np.save("x.npy", np.ones((2, 3)))
+    run_python("import restride; assert restride.load('x.npy').transpose().shape == (3, 2)")

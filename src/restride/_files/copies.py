@@ -17,6 +17,7 @@ from restride._interop.frameworks.registry import note_write
 from restride._interop.ndarray import adopt
 from restride._runtime.device import CPU, Device
 from restride._runtime.event import DONE, Event
+from restride._tensor import Tensor  # from this import on, the tensors that are made have its class
 
 
 def cast_into(dst: Any, src: Any, cast: Cast = NO_CAST, *, non_blocking: bool = False) -> Event:
@@ -27,7 +28,7 @@ def cast_into(dst: Any, src: Any, cast: Cast = NO_CAST, *, non_blocking: bool = 
     if is_plain and _native.copy_if_plain(dst, src, "unsafe", saturate, rounding, None, None):
         return DONE
     event = copy_into(dst, src, cast, Call("copyto", non_blocking=non_blocking))
-    if isinstance(dst, _native.TensorBase):
+    if isinstance(dst, Tensor):
         note_write(dst)
     return event
 

@@ -215,8 +215,6 @@ void CastChain::run(char* dst, const char* src, Size count, Leads leads, Factors
                     Factors shift) const {
   if (count < kCastBlock) return run_part(dst, src, count, scale, shift);
   const Size whole = count & -kCastBlock;
-  // Leads are made anew, field by field. To copy one whose flag was just set would wait for all
-  // earlier stores, which may be on their way to memory.
   const bool streams =
       leads.streams && whole == count && reinterpret_cast<std::uintptr_t>(dst) % kLine == 0;
   run_blocks(dst, src, whole, {leads.src, leads.dst, streams}, scale, shift);

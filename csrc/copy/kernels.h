@@ -12,7 +12,9 @@ constexpr Size kSlack = 128;
 // With leads, they fetch the addresses that they use plus these distances.
 struct Leads {
   Size src, dst;
-  bool streams = false;  // casts only: the output starts on a line, and goes past the cache
+  // Casts only: the output starts on a line, and goes past the cache. It is a whole word, since a
+  // copy of a byte that was just set would wait for all earlier stores.
+  Size streams = 0;
 };
 // Kernels that jump about the source work through a later tile instead, in its own order. Each
 // step fetches a line of each stream, and copies one to the staging buffer if there is one.

@@ -15,8 +15,8 @@ void merge_neighbours(SmallVector<Axis>& axes) {
     if (kept && continues(&Axis::src) && continues(&Axis::dst) && continues(&Axis::scale) &&
         continues(&Axis::shift)) {
       inner.extent *= axis.extent;
-    } else {
-      axes[kept++] = axis;
+    } else if (Axis& place = axes[kept++]; &place != &axis) {
+      place = axis;
     }
   }
   axes.truncate(kept);

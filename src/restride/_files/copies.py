@@ -1,5 +1,6 @@
 """All that files and stores ask of the copy layer."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -55,6 +56,14 @@ def as_kind(array: Any, kind: str | None, operation: str) -> Any:
             return array
         array = adopt(array, operation)
     return array if kind in (None, "tensor") else export(array, kind, None, operation)
+
+
+def views_of(raw: NDArray[np.uint8], kind: str | None) -> Callable[[Shape, DType, int], Any]:
+    """Makes small dense arrays at offsets in private bytes. Tensors share one storage."""
+    if kind not in (None, "tensor"):
+        return lambda shape, dtype, offset: np.ndarray(shape, dtype, raw, offset)
+    storage, make = adopt(raw, "load")._storage, _native.make_tensor
+    return lambda shape, dtype, offset: make(storage, dtype, shape, None, offset, False)
 
 
 def result_dtype(name: str, source: DType, dtype: DType | None, cast: Cast = NO_CAST) -> DType:

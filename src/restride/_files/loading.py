@@ -1,7 +1,7 @@
 """Brings stores into new arrays, on any device."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from restride._core.cast import NO_CAST, Cast
 from restride._core.dtypes import DType
 from restride._files.blocks import whole
-from restride._files.copies import as_kind, converted, new_array
+from restride._files.copies import as_kind, converted, new_array, views_of
 from restride._files.file import File, InputFile
 from restride._files.formats.interface import shown
 from restride._files.loop import Copy, copy_all
 from restride._files.mapping import map_file
-from restride._files.runs import runs_of
+from restride._files.runs import SMALL_BYTES, runs_of
 from restride._files.stores.dense import DenseFile
 from restride._files.stores.memory import InMemory
 from restride._files.stores.packed import PackedFile
@@ -49,13 +49,13 @@ def load_arrays(
     turned = {name: store for name, store in sources.items() if type(store) is Transposed}
     sources |= {name: store.base for name, store in turned.items()}
     arrays = (
-        _map({n: s for n, s in sources.items() if n not in dtypes} if dtypes else sources)
+        _map({n: s for n, s in sources.items() if n not in dtypes} if dtypes else sources, kind)
         if may_map and device is CPU
         else {}
     )
     if len(arrays) < len(sources):
         rest = {name: store for name, store in sources.items() if name not in arrays}
-        arrays |= _read(rest, dtypes, cast, device)
+        arrays |= _read(rest, dtypes, cast, device, kind)
     for name, store in turned.items():
         arrays[name] = arrays[name].transpose(store.axes)
     results: dict[str, Any] = {}
@@ -87,16 +87,21 @@ def _take_ties(stores: dict[str, Store], dtypes: Mapping[str, DType]) -> dict[st
     return ties
 
 
-def _map(stores: Mapping[str, Store]) -> dict[str, Any]:
+def _map(stores: Mapping[str, Store], kind: str | None) -> dict[str, Any]:
     arrays: dict[str, Any] = {}
-    maps: dict[File, NDArray[np.uint8]] = {}
+    maps: dict[File, tuple[NDArray[np.uint8], Callable[..., Any]]] = {}
     for name, store in stores.items():
         if type(store) is DenseFile:
-            if (pages := maps.get(store.file)) is None:
+            if store.file not in maps:
                 if len(maps) == _MOST_MAPS or not isinstance(store.file, InputFile):
                     continue
-                pages = maps[store.file] = map_file(store.file)
-            arrays[name] = np.ndarray(store.shape, store.dtype, pages, store.offset)
+                pages = map_file(store.file)
+                maps[store.file] = pages, views_of(pages, kind)
+            pages, small_view = maps[store.file]
+            if 0 < store.nbytes < SMALL_BYTES:
+                arrays[name] = small_view(store.shape, store.dtype, store.offset)
+            else:
+                arrays[name] = np.ndarray(store.shape, store.dtype, pages, store.offset)
     return arrays
 
 
@@ -105,6 +110,7 @@ def _read(
     dtypes: Mapping[str, DType],
     cast: Cast,
     device: Device,
+    kind: str | None,
 ) -> dict[str, Any]:
     arrays: dict[str, Any] = {}
     copies = []
@@ -124,9 +130,9 @@ def _read(
                 arrays[run.names[0]] = array
                 continue
             start, dtype, itemsize = 0, run.dtype, run.dtype.itemsize
-            raw = array.view(np.uint8)
+            view = views_of(array.view(np.uint8), kind)
             for name, store, end in zip(run.names, run.sources, run.ends, strict=True):
-                arrays[name], start = np.ndarray(store.shape, dtype, raw, start * itemsize), end
+                arrays[name], start = view(store.shape, dtype, start * itemsize), end
     copy_all(copies, MAX_MEMORY)
     return arrays
 

@@ -5,6 +5,7 @@ import typing as _typing
 
 from restride._api.convert import convert, copyto
 from restride._core.version import __version__ as __version__
+from restride._interop.frameworks.dynamo import shield_public as _shield_public
 from restride._runtime.engine import get_num_threads, set_num_threads
 from restride._runtime.event import Event
 
@@ -15,6 +16,7 @@ if _typing.TYPE_CHECKING:
     from restride._api.files import inspect, load, load_into, save
     from restride._api.prefetch import prefetch
     from restride._api.quantize import dequantize, quantize
+    from restride._api.rearrange import rearrange
     from restride._api.stack import stack
     from restride._api.tensors import asarray, empty, view
     from restride._api.trees import to
@@ -49,6 +51,7 @@ __all__ = [
     "memory",
     "prefetch",
     "quantize",
+    "rearrange",
     "save",
     "set_num_threads",
     "stack",
@@ -78,6 +81,7 @@ _HOMES = {
     "load_into": "_api.files",
     "prefetch": "_api.prefetch",
     "quantize": "_api.quantize",
+    "rearrange": "_api.rearrange",
     "save": "_api.files",
     "stack": "_api.stack",
     "synchronize": "_runtime.stream",
@@ -94,6 +98,7 @@ if not _typing.TYPE_CHECKING:  # a type checker would then accept any name
         if name not in _HOMES:
             raise AttributeError(f"module 'restride' has no attribute {name!r}")
         globals()[name] = getattr(_importlib.import_module(f"restride.{_HOMES[name]}"), name)
+        _shield_public(globals()[name])
         return globals()[name]
 
 

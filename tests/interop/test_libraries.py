@@ -71,8 +71,7 @@ def test_a_parameter_is_data_except_to_convert():
     target = np.zeros(2)
     rs.copyto(target, weight)
     assert target.tolist() == rs.view(weight).numpy().tolist() == [1, 1]
-    with pytest.raises(ValueError, match="detach"):
-        rs.convert(weight)
+    assert rs.convert(weight).grad_fn is not None
     with torch.no_grad():
         result = rs.convert(weight, torch.bfloat16)
     assert (type(result), result.requires_grad, result.tolist()) == (torch.Tensor, False, [1, 1])
@@ -180,8 +179,9 @@ def test_convert_does_not_drop_a_tangent():
     forward = torch.autograd.forward_ad
     with forward.dual_level():
         dual = forward.make_dual(torch.ones(2), torch.ones(2))
+        assert forward.unpack_dual(rs.convert(dual, scale=3)).tangent.tolist() == [3, 3]
         with pytest.raises(ValueError, match="tangent"):
-            rs.convert(dual)
+            rs.convert(torch.ones(2), scale=dual)
         assert rs.convert(dual.detach()).tolist() == [1, 1]
 
 
@@ -240,8 +240,9 @@ def test_a_view_outlives_a_donation():
 
 @pytest.mark.parametrize("read", READS)
 def test_jax_values_without_memory_are_refused(read):
-    with pytest.raises(TypeError, match="tracer"):
-        jax.make_jaxpr(read)(jnp.ones(2))
+    if read is not rs.convert:  # which becomes JAX's own operations
+        with pytest.raises(TypeError, match="tracer"):
+            jax.make_jaxpr(read)(jnp.ones(2))
     with pytest.raises(TypeError, match="key_data"):
         read(jax.random.key(0))
     deleted = jnp.ones(2)
@@ -422,3 +423,15 @@ def test_a_destination_is_never_told_to_become_a_copy(dst):
 def test_pillow_takes_a_dense_tensor():
     pixels = np.arange(18, dtype="u1").reshape(2, 3, 3)
     assert_same_values(np.asarray(Image.fromarray(rs.view(pixels))), pixels)
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"])
+def test_float8_goes_as_bytes_for_an_older_pytorch(name, monkeypatch):
+    from restride._interop.frameworks import pytorch
+
+    monkeypatch.setattr(pytorch, "_is_older", lambda: True)
+    x = torch.tensor([[1.0, 2], [4, 8]]).to(getattr(torch, name)).T
+    tensor = pytorch._read_older(x, pytorch.Request("view", "x"))
+    assert (tensor.dtype.name, tensor.numpy().tolist()) == (name, [[1, 4], [2, 8]])
+    back = tensor.torch()
+    assert (back.dtype, back.stride(), back.data_ptr()) == (x.dtype, x.stride(), x.data_ptr())

@@ -131,7 +131,7 @@ class PyTorch(Library):
 
         class Tensor:
             __module__ = "torch"
-            is_cuda, requires_grad = True, False
+            is_cuda, requires_grad, dtype = True, False, torch.int32
             is_conj = is_neg = staticmethod(lambda: False)
 
             def detach(self):

@@ -1,6 +1,6 @@
 """`convert` and `copyto` for arrays of any kind, on any device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import date, timedelta
 from numbers import Number
 from typing import Any
@@ -17,7 +17,7 @@ from restride._copy.single import copy_into, describe_new, new_copy
 from restride._core._native import TensorBase
 from restride._core.cast import Cast
 from restride._core.dtypes import DType, is_engine_dtype
-from restride._core.layout import Order, dense_strides, memory_order, normalize_axes
+from restride._core.layout import Order, Shape, dense_strides, memory_order, normalize_axes
 from restride._core.views import transposed
 from restride._interop.containers import is_container as is_container
 from restride._interop.frameworks.adapter import Framework
@@ -33,10 +33,16 @@ _X = Request("convert", "x", is_source=True, may_copy=True)
 _RESULT = Request("convert", "the result")
 _SRC = Request("copyto", "src", is_source=True, may_copy=True)
 _DST = Request("copyto", "dst")
-_BLOCKING = Call("convert")
 
 
-def convert(
+def convert(unwatched: Callable[..., Any], x: Any, *arguments: Any) -> Any:
+    """`unwatched` is the whole call, for an operator to run. It has `convert_now`'s arguments."""
+    if (framework := framework_of(x)).is_watched(x):
+        return framework.convert_watched(unwatched, x, *arguments)
+    return convert_now(x, *arguments)
+
+
+def convert_now(
     x: Any,
     dtype: Any,
     axes: Sequence[int] | None,
@@ -46,34 +52,48 @@ def convert(
     saturate: Any,
     rounding: Any,
 ) -> Any:
-    cast, framework = read_cast("convert", dtype, scale, shift, saturate, rounding), framework_of(x)
+    cast = read_cast("convert", dtype, scale, shift, saturate, rounding)
     source = as_operand(read(as_elements(x, cast.dtype), _X))
     if axes is not None:
         source = transposed(source, normalize_axes(axes, source.ndim, "convert"))
-    framework.check_no_gradient(x, _X)
+    check_no_gradients(x, scale, shift, "convert")
+    return converted_like(x, source, cast, order, "convert")
+
+
+def check_no_gradients(x: Any, scale: Any, shift: Any, operation: str) -> None:
+    framework = framework_of(x)
     for name, factor in (("scale", scale), ("shift", shift)):
         if factor is not None and framework_of(factor) is framework:
-            framework.check_no_gradient(factor, Request("convert", name))
-    framework.check_dtype(cast.target_for(source.dtype), "convert")
+            framework.check_no_gradient(factor, Request(operation, name))
+
+
+def converted_like(
+    x: Any, source: TensorBase, cast: Cast, order: Order, operation: str, shape: Shape | None = None
+) -> Any:
+    """A new array of x's kind. One in C order may be given another `shape`."""
+    framework = framework_of(x)
+    framework.check_dtype(cast.target_for(source.dtype), operation)
     if framework.needs_c_order:
-        memory_order(order, source.shape, source.strides, "convert")
+        memory_order(order, source.shape, source.strides, operation)
         order = "C"
     if source._storage.is_host:
-        result = new_copy(source, None, cast, order, _BLOCKING)
-        return framework.wrap_new(result._storage.owner, "convert", x)
-    call = Call("convert", framework.current_stream(source._storage.ordinal), non_blocking=True)
+        array = new_copy(source, None, cast, order, Call(operation))._storage.owner
+        return framework.wrap_new(array if shape is None else array.reshape(shape), operation, x)
+    call = Call(operation, framework.current_stream(source._storage.ordinal), non_blocking=True)
     if call.stream is not None:
-        return _convert_as_its_kernel(framework, source, cast, order, call)
-    result = new_copy(source, None, cast, order, call)
+        array = _convert_as_its_kernel(framework, source, cast, order, call)
+        return array if shape is None else array.reshape(shape)
+    result: Any = new_copy(source, None, cast, order, call)
+    result = result if shape is None else result.reshape(shape)
     # Off the host, a Tensor stands in for NumPy.
-    return result if framework is NUMPY else hand_over(result, framework, "convert")
+    return result if framework is NUMPY else hand_over(result, framework, operation)
 
 
 def _convert_as_its_kernel(
     framework: Framework, source: TensorBase, cast: Cast, order: Order, call: Call
 ) -> Any:
     """On the framework's current stream, into memory from its allocator."""
-    device = source._storage.open_device("convert")
+    device = source._storage.open_device(call.operation)
     call = with_queue(call, ((device, device),), ())
     source, dtype, axes, cast = describe_new(unowned(source, device), device, cast, order, call)
     strides = dense_strides(source.shape, dtype.itemsize, axes)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from restride._core._native import convert_if_plain, copy_if_plain, copy_tree_if_plain
 from restride._core.cast import Casting, Rounding, check_casting
 from restride._core.layout import Order
+from restride._interop.frameworks import dynamo
 from restride._runtime.event import DONE, Event
 
 if TYPE_CHECKING:
@@ -41,13 +42,17 @@ def convert(
     result = convert_if_plain(x, dtype, axes, order, scale, shift, saturate, rounding)
     if result is not None:
         return result
+    if dynamo.is_compiling():
+        options = {"scale": scale, "shift": shift, "saturate": saturate, "rounding": rounding}
+        return dynamo.run_eagerly(convert, x, dtype, axes=axes, order=order, **options)
     if isinstance(x, getattr(sys.modules.get("dask.array"), "Array", ())):
         from restride._api import dask
 
         return dask.convert(
             convert, x, dtype, axes, order, scale, shift, saturate=saturate, rounding=rounding
         )
-    return _any_array().convert(x, dtype, axes, order, scale, shift, saturate, rounding)
+    arguments = x, dtype, axes, order, scale, shift, saturate, rounding
+    return _any_array().convert(_convert_unwatched, *arguments)
 
 
 def copyto(
@@ -85,6 +90,11 @@ def copyto(
             return DONE
         if copy_tree_if_plain(dst, src, casting, saturate, rounding, scale, shift):
             return DONE
+    if dynamo.is_compiling():
+        options = {"scale": scale, "shift": shift, "saturate": saturate, "rounding": rounding}
+        options |= {"stream": stream, "non_blocking": non_blocking, "borrow": borrow}
+        done: Event = dynamo.run_eagerly(copyto, dst, src, casting=casting, **options)
+        return done
     general = _any_array()
     check_casting(casting, "copyto")
     cast = general.read_cast("copyto", None, scale, shift, saturate, rounding)
@@ -92,6 +102,44 @@ def copyto(
     api = _trees() if general.is_container(dst) else general
     event: Event = api.copyto(dst, src, cast, casting, call)
     return event
+
+
+def convert_in_graph(
+    x: Any,
+    dtype: Any = None,
+    *,
+    axes: Any = None,
+    order: Any = "C",
+    scale: Any = None,
+    shift: Any = None,
+    saturate: Any = False,
+    rounding: Any = "trunc",
+) -> Any:
+    """What `torch.compile` reads in place of `convert`. None for all but its own tensors."""
+    if not dynamo.is_tensor(x):
+        return None
+    _define_operator()
+    from restride._interop.frameworks import pytorch_operator
+
+    return pytorch_operator.convert(x, dtype, axes, order, scale, shift, saturate, rounding)
+
+
+def _convert_unwatched(*arguments: Any) -> Any:
+    result = convert_if_plain(*arguments)
+    return _any_array().convert_now(*arguments) if result is None else result
+
+
+@dynamo.while_compiling
+def _define_operator() -> None:
+    from restride._interop.frameworks import pytorch_operator
+
+    pytorch_operator.define(_convert_unwatched)
+
+
+dynamo.shield(convert, convert_in_graph)
+dynamo.shield(copyto)
+if hasattr(getattr(sys.modules.get("torch"), "library", None), "register_vmap"):
+    _define_operator()  # so that a saved graph which has it can be loaded
 
 
 @functools.cache

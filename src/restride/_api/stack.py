@@ -1,29 +1,53 @@
-"""`stack`: many arrays into one batch."""
+"""`stack`: many arrays, or trees of them, into one batch."""
 
+import math
+import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-import restride._tensor  # noqa: F401  (it defines the class of the result)
 from restride._api.native import blocks_on_host
+from restride._api.samples import Column, columns_of, is_leaf
+from restride._api.trees import is_float, passes_through
 from restride._copy.allocation import allocate_result, check_plain_bytes
+from restride._copy.batch import copy_all
 from restride._copy.collate import collate
-from restride._copy.description import Call, device_of, read_call, read_cast
+from restride._copy.description import Call, Copy, as_operand, device_of, read_call, read_cast
 from restride._copy.export import hand_over
 from restride._copy.run import with_queue
-from restride._copy.single import needs_numpy, new_copy
-from restride._core._native import stack_if_plain
-from restride._core.cast import Cast, Rounding
-from restride._core.dtypes import DType, is_engine_dtype
-from restride._core.layout import normalize_axes
-from restride._core.views import MOST_AXES, transposed
-from restride._interop.frameworks.registry import Kind, check_kind
+from restride._copy.single import copy_into, needs_numpy, new_copy
+from restride._core import _native
+from restride._core._native import TensorBase, copy_tree_if_plain, stack_if_plain
+from restride._core.cast import NO_CAST, Cast, Rounding
+from restride._core.dtypes import DType, as_dtype, is_engine_dtype
+from restride._core.layout import Shape, normalize_axes
+from restride._core.tree import Path, flatten, naming_leaf, spelled
+from restride._core.views import MOST_AXES, part_of, transposed
+from restride._interop.containers import open_node
+from restride._interop.frameworks import dynamo
+from restride._interop.frameworks.adapter import Framework
+from restride._interop.frameworks.pytorch import is_in_worker
+from restride._interop.frameworks.registry import NUMPY, Kind, check_kind, framework_of
 from restride._interop.protocols.dlpack import in_native_order
 from restride._interop.readers import read
 from restride._interop.request import ArrayOrTensor, Request
 from restride._runtime.device import CPU, Device, DeviceLike, usable_device
 from restride._runtime.stream import Stream
+from restride._tensor import Tensor
+
+_SMALL_ITEM_BYTES = 16 << 10  # to read one in Python takes as long as to copy it twice
+
+
+class _Options(NamedTuple):
+    """As they were given, in the order of `stack_if_plain`."""
+
+    dtype: Any = None
+    axes: Any = None
+    scale: Any = None
+    shift: Any = None
+    saturate: Any = False
+    rounding: Any = "trunc"
 
 
 def stack(
@@ -40,68 +64,344 @@ def stack(
     non_blocking: bool = False,
     borrow: bool = False,
     kind: Kind = None,
+    pad: float | None = None,
 ) -> Any:
     """`np.stack(arrays).transpose(axes)` as a new dense Tensor, in one pass.
 
     >>> image = np.zeros((256, 256, 3), "uint8")
     >>> stack([image[:224, :224], image[32:, :31:-1]], "float32", axes=(0, 3, 1, 2)).shape
     (2, 3, 224, 224)
+    >>> stack([{"ids": [5, 6], "name": "a"}, {"ids": [7], "name": "b"}], kind="numpy", pad=0)
+    {'ids': array([[5, 6],
+           [7, 0]]), 'name': ['a', 'b']}
 
-    The arrays have one shape, and any kinds, strides and devices. The result is on `device`, or
-    else beside them. With a `kind`, it is that framework's array. The other options are those of
-    `Tensor.to`.
+    The arrays have any kinds, strides and devices. They have one shape, or else `pad` fills the
+    shorter ones up to the longest, on each axis. The result is on `device`, or else beside them.
+    With a `kind`, it is that framework's array. The other options are those of `Tensor.to`.
+
+    Trees of one structure give one tree, so this is a collate function. Numbers become arrays, and
+    text a list. In a `DataLoader`'s worker, the results are in shared memory.
     """
-    if blocks_on_host(device, stream, non_blocking, borrow):
+    if dynamo.is_compiling():
+        given = _Options(dtype, axes, scale, shift, saturate, rounding)._asdict()
+        given |= {"stream": stream, "non_blocking": non_blocking, "borrow": borrow}
+        return dynamo.run_eagerly(stack, arrays, device=device, kind=kind, pad=pad, **given)
+    is_plain, is_shared = blocks_on_host(device, stream, non_blocking, borrow), is_in_worker()
+    if is_plain and pad is None and not is_shared:
         stacked = stack_if_plain(arrays, dtype, axes, scale, shift, saturate, rounding, kind)
         if stacked is not None:
             return stacked
-    cast = read_cast("stack", dtype, scale, shift, saturate, rounding)
+    options = _Options(dtype, axes, scale, shift, saturate, rounding)
     call = read_call("stack", stream, non_blocking, borrow)
-    items = _read_items(arrays)
-    origins = list(dict.fromkeys(device_of(item, "stack") for item in items))
-    to = _common_device(items, origins) if device is None else usable_device(device, "stack")
-    framework = check_kind(kind, to, "stack")
-    call = with_queue(call, [(to, origin) for origin in origins], items)
-    source = _common_dtype(items)
-    target = cast.target_for(in_native_order(source))
-    stacked = (len(items), *items[0].shape)
-    axes = normalize_axes(range(len(stacked)) if axes is None else axes, len(stacked), "stack")
-    shape, back = tuple(stacked[axis] for axis in axes), tuple(map(axes.index, range(len(axes))))
-    cast = cast.fitted(source, target, shape, "stack")
-
-    items = _cast_all(items, Cast(source))
-    if needs_numpy(source, target, cast, "unsafe", "stack"):
-        items = _cast_all(items, Cast(target, cast.options))
-        target = _common_dtype(items)  # NumPy has filled in what "U" or "datetime64" leaves open
-        items = _cast_all(items, Cast(target))
-    check_plain_bytes(target, "stack")
-    origin = next((origin for origin in origins if origin is not CPU), CPU)
-    result = allocate_result(shape, target, (), to, origin, call)
-    if result.nbytes:
-        collate(transposed(result, back), items, cast.transposed(back), call)
-    return result if kind is None else hand_over(result, framework, "stack")
+    to = None if device is None else usable_device(device, "stack")
+    framework, samples = check_kind(kind, to, "stack"), _listed(arrays)
+    if pad is not None and not isinstance(pad, numbers.Number | np.generic):
+        raise TypeError(f"stack: pad must be a number, such as 0, not {pad!r}")
+    stacker = _Stacker(to, framework, pad, call, is_plain, is_shared and is_plain)
+    if _is_one_column(samples[0], kind, pad):
+        return stacker.stack([(Column((), samples, "arrays"), options)])[0]
+    columns, build = columns_of(samples)
+    return build(iter(stacker.stack(_with_options(columns, options))))
 
 
-def _read_items(arrays: Any) -> list[ArrayOrTensor]:
+def _listed(arrays: Any) -> list[Any]:
     if not isinstance(arrays, Iterable) or isinstance(arrays, str | bytes | Mapping | set):
         raise TypeError(
             f"stack: arrays must be a sequence of arrays, not {type(arrays).__name__}; pass a list"
         )
-    items: list[ArrayOrTensor] = []
-    for index, item in enumerate(arrays):
-        if type(item) is not np.ndarray:
-            item = read(item, Request("stack", f"arrays[{index}]", is_source=True, may_copy=True))
-        if items and item.shape != items[0].shape:
-            raise ValueError(
-                f"stack: arrays[{index}] has shape {item.shape} but arrays[0] has "
-                f"{items[0].shape}; crop or pad them to one shape"
-            )
-        items.append(item)
-    if not items:
+    if not (samples := list(arrays)):
         raise ValueError("stack: arrays is empty, so the result has no shape; pass at least one")
-    if items[0].ndim == MOST_AXES:
+    return samples
+
+
+def _is_one_column(sample: Any, kind: Kind, pad: Any) -> bool:
+    """Without `kind` and `pad`, whatever NumPy makes one array of is one: text, or a pair."""
+    if kind is not None or pad is not None:
+        return is_leaf(sample) and not isinstance(sample, str | bytes | numbers.Number)
+    if is_leaf(sample):
+        return True
+    if not isinstance(sample, list | tuple):
+        return False
+    leaves = [leaf for _, leaf in flatten(sample, "stack", _open_sequence)[0]]
+    shapes = {tuple(getattr(leaf, "shape", ())) for leaf in leaves}
+    if any(leaf is None or not is_leaf(leaf) for leaf in leaves):
+        return False
+    if len(shapes) > 1 and len(leaves) == len(sample):  # as an image and its label
+        return False
+    try:
+        read(sample, _request((), 0))
+    except ValueError:
+        return False
+    return True
+
+
+def _open_sequence(node: Any) -> Any:
+    return open_node(node) if isinstance(node, list | tuple) else None
+
+
+def _request(path: Path, index: int) -> Request:
+    return Request("stack", f"arrays[{index}]{spelled(path)}", is_source=True, may_copy=True)
+
+
+def _with_options(columns: list[Column], options: _Options) -> list[tuple[Column, _Options]]:
+    """In a tree, the options are for the measurements, and not for labels, tokens and masks."""
+    axes, is_scaled = options.axes, options.scale is not None or options.shift is not None
+    casts = is_scaled or options.dtype is not None or options.saturate is not False
+    if len(columns) == 1 and columns[0].holds != "other":
+        return [(columns[0], options)]
+    if not casts and axes is None:
+        return [(column, options) for column in columns]
+    is_integral = options.dtype is not None and as_dtype(options.dtype, "stack").kind in "iu"
+    rank = None if axes is None else len(normalize_axes(axes, len(axes), "stack")) - 1
+
+    def options_for(column: Column) -> _Options:
+        if column.holds == "other":
+            return _Options()
+        first = read(column.items[0], _request(column.path, 0))
+        if rank not in (None, first.ndim):
+            return _Options()
+        is_integer, is_measured = first.dtype.kind in "iu", is_float(first.dtype)
+        is_measured |= is_integer and first.dtype.itemsize <= 2 and first.ndim > 0
+        if is_scaled:
+            is_cast = is_measured and first.ndim > 0
+        else:
+            is_cast = is_integer if is_integral else is_measured
+        return options if is_cast else _Options(axes=axes)
+
+    chosen = [options_for(column) for column in columns]
+    if not any(each is options if casts else each.axes is not None for each in chosen):
+        raise ValueError(
+            "stack: no array in the samples is one that dtype, axes, scale and shift apply to; "
+            "leave them out, and convert the arrays that you mean"
+        )
+    return list(zip(columns, chosen, strict=True))
+
+
+class _Job(NamedTuple):
+    """A column that has been checked."""
+
+    items: Sequence[Any]
+    shape: Shape  # of the result
+    dtype: DType
+    back: Shape  # the result's axes, in the order of the stack
+    cast: Cast
+    to: Device
+    origin: Device
+    call: Call
+    padding: Any = None  # one element of the result, if the items differ in shape
+
+
+class _Stacker(NamedTuple):
+    to: Device | None
+    framework: Framework
+    pad: Any
+    call: Call
+    is_plain: bool  # host arrays would stay on the host, and the call blocks
+    is_shared: bool
+
+    def stack(self, columns: list[tuple[Column, _Options]]) -> list[Any]:
+        results = [self._begin(column, options) for column, options in columns]
+        shared = [i for i, each in enumerate(results) if self.is_shared and self._can_share(each)]
+        if shared:
+            for index, result in zip(
+                shared, self._share([results[i] for i in shared]), strict=True
+            ):
+                results[index] = result
+        for index, (column, options) in enumerate(columns):
+            with naming_leaf(column.path, "stack"):
+                if type(job := results[index]) is _Job:
+                    result = allocate_result(job.shape, job.dtype, (), job.to, job.origin, job.call)
+                    _fill(result, job)
+                    results[index] = self._export(result)
+                elif type(job) is np.ndarray and index not in shared:
+                    results[index] = self._export_new(job)
+            if column.holds == "arrays" and options.axes is None:
+                results[index] = self._in_subclass(results[index], column.items)
+        return results
+
+    def _begin(self, column: Column, options: _Options) -> Any:
+        """The result, if that is quick: of the kind, or a new NumPy array. Or else a `_Job`."""
+        path, items, holds = column
+        if holds == "other":
+            return None if all(item is None for item in items) else list(items)
+        if holds == "numbers":
+            numbers = self.framework.narrowed(read(items, _request(path, 0)))
+            if self.is_plain and options.dtype is options.scale is options.shift is None:
+                return numbers
+            items = [numbers[index, ...] for index in range(len(numbers))]
+        elif type(items[0]) is list:
+            rows = _read_lists(items, path)
+            items = rows if options.dtype is not None else list(map(self.framework.narrowed, rows))
+        if self.is_plain:
+            if not self.is_shared:
+                stacked = stack_if_plain(items, *options, self.framework.kind)
+            elif getattr(items[0], "nbytes", 0) < _SMALL_ITEM_BYTES:
+                stacked = stack_if_plain(items, *options, "numpy")
+            else:
+                stacked = None
+            if stacked is None and self.pad is not None:
+                stacked = _pad_rows(items, options, self.pad)
+            if stacked is not None:
+                return stacked
+        return self._describe(items, path, options)
+
+    def _describe(self, arrays: Sequence[Any], path: Path, options: _Options) -> _Job:
+        items = [
+            x if type(x) is np.ndarray else read(x, _request(path, index))
+            for index, x in enumerate(arrays)
+        ]
+        stacked = (len(items), *_common_shape(items, path, self.pad is not None))
+        with naming_leaf(path, "stack"):
+            cast = read_cast("stack", options.dtype, *options[2:])
+            origins = list(dict.fromkeys(device_of(item, "stack") for item in items))
+            source = _common_dtype(items)
+            target = cast.target_for(in_native_order(source))
+            is_text = passes_through(target, self.framework)
+            to = CPU if is_text else self.to or _common_device(items, origins)
+            check_kind(self.framework.kind, None if is_text else to, "stack")
+            call = with_queue(self.call, [(to, origin) for origin in origins], items)
+            axes = range(len(stacked)) if options.axes is None else options.axes
+            axes = normalize_axes(axes, len(stacked), "stack")
+            shape, back = tuple(stacked[i] for i in axes), tuple(map(axes.index, range(len(axes))))
+            cast = cast.fitted(source, target, shape, "stack")
+
+            items = _cast_all(items, Cast(source))
+            if needs_numpy(source, target, cast, "unsafe", "stack"):
+                items = _cast_all(items, Cast(target, cast.options))
+                target = _common_dtype(items)  # NumPy has filled in what "U" leaves open
+                items = _cast_all(items, Cast(target))
+            check_plain_bytes(target, "stack")
+            is_ragged = self.pad is not None and any(x.shape != stacked[1:] for x in items)
+            padding = _padding(self.pad, target) if is_ragged else None
+        origin = next((origin for origin in origins if origin is not CPU), CPU)
+        return _Job(items, shape, target, back, cast.transposed(back), to, origin, call, padding)
+
+    def _can_share(self, begun: Any) -> bool:
+        is_on_host = type(begun) is np.ndarray or (type(begun) is _Job and begun.to is CPU)
+        if not is_on_host or self.framework.kind not in ("torch", "numpy", "tensor"):
+            return False
+        return is_engine_dtype(begun.dtype) and self.framework.has_dtype(begun.dtype)
+
+    def _share(self, begun: list[Any]) -> list[Any]:
+        from restride._interop.frameworks.pytorch_workers import SharedBlock, send_by_reference
+
+        block = SharedBlock([(each.shape, each.dtype) for each in begun])
+        for array, each in zip(block.arrays, begun, strict=True):
+            if type(each) is _Job:
+                _fill(as_operand(array), each)
+            else:
+                array[...] = each
+        if self.framework.kind == "torch":
+            return list(map(block.as_torch, block.arrays))
+        send_by_reference(Tensor)
+        return block.arrays if self.framework is NUMPY else list(map(as_operand, block.arrays))
+
+    def _export(self, result: TensorBase) -> Any:
+        is_text = passes_through(result.dtype, self.framework)
+        return hand_over(result, NUMPY if is_text else self.framework, "stack")
+
+    def _export_new(self, array: Any) -> Any:
+        if self.framework is NUMPY or passes_through(array.dtype, self.framework):
+            return array
+        self.framework.check_dtype(array.dtype, "stack")
+        return self.framework.wrap_new(array, "stack")
+
+    def _in_subclass(self, result: Any, items: Sequence[Any]) -> Any:
+        """If the items agree in their class and their attributes."""
+        if framework_of(first := items[0]) is not self.framework:
+            return result
+        if (subclass := self.framework.find_subclass(first)) is None:
+            return result
+        try:
+            agree = all(type(x) is type(first) and vars(x) == vars(first) for x in items)
+        except (ValueError, RuntimeError):  # some attribute is an array
+            agree = False
+        return subclass(result) if agree else result
+
+
+def _read_lists(lists: Sequence[Any], path: Path) -> list[Any]:
+    """An empty list has no dtype of its own, and must not turn integers into floats."""
+    rows = [read(row, _request(path, index)) for index, row in enumerate(lists)]
+    dtype = next((row.dtype for row in rows if row.nbytes), None)
+    return [x if x.nbytes or dtype is None else np.empty(x.shape, dtype) for x in rows]
+
+
+def _fill(result: TensorBase, job: _Job) -> None:
+    slots = transposed(result, job.back)
+    if not result.nbytes:
+        return
+    if job.padding is None:
+        collate(slots, job.items, job.cast, job.call)
+        return
+    copy_into(result, job.padding, NO_CAST, job.call._replace(borrow=False))
+    copies = []
+    for index, item in enumerate(job.items):
+        if item.nbytes:
+            where = (index, *map(slice, item.shape))
+            copies.append(Copy(part_of(slots, where), as_operand(item), job.cast.part(where)))
+    copy_all(copies, job.call)
+
+
+def _pad_rows(items: Sequence[Any], options: _Options, pad: Any) -> Any:
+    """Natively, for plain host arrays that differ in their first axis alone. Otherwise None."""
+    first = items[0]
+    if options.axes is not None or not all(
+        type(x) in (type(None), int, float) for x in options[2:4]
+    ):
+        return None
+    try:
+        shapes = [item.shape for item in items]
+        lengths, rest = [shape[0] for shape in shapes], tuple(first.shape[1:])
+        is_even = set(map(len, shapes)) == {1} or all(shape[1:] == rest for shape in shapes)
+        if not is_even or len({item.dtype for item in items}) > 1:
+            return None
+        dtype = as_dtype(first.dtype if options.dtype is None else options.dtype, "stack")
+        padding = _padding(pad, dtype)
+    except (AttributeError, IndexError, TypeError, ValueError, RuntimeError):
+        return None
+    if not (is_engine_dtype(dtype) and dtype.isnative):
+        return None
+    result = _native.empty((len(items), max(lengths), *rest), dtype, ())
+    slots = [row[:length] for row, length in zip(result, lengths, strict=True)]
+    if math.prod(result.shape[1:]) * dtype.itemsize < _SMALL_ITEM_BYTES:
+        result[...] = padding
+    else:
+        for row, length in zip(result, lengths, strict=True):
+            row[length:] = padding
+    cast = options.saturate, options.rounding, options.scale, options.shift
+    return result if copy_tree_if_plain(slots, list(items), "unsafe", *cast) else None
+
+
+def _padding(pad: Any, dtype: DType) -> Any:
+    """A float may be rounded, but no value may become another."""
+    with np.errstate(all="ignore"):
+        try:
+            value = np.asarray(pad).astype(dtype)
+            found = complex(value.astype(complex))
+            is_rounded = is_float(dtype) or dtype.kind == "c"
+            both_finite = np.isfinite(found) and np.isfinite(complex(pad))
+            if value == pad or (is_rounded and (both_finite or pad != pad)):
+                return value
+        except (TypeError, ValueError, OverflowError):
+            pass
+    raise ValueError(f"stack: pad is {pad}, which {dtype} cannot hold; pass another pad or dtype")
+
+
+def _common_shape(items: list[ArrayOrTensor], path: Path, may_pad: bool) -> Shape:
+    shape, place = items[0].shape, spelled(path)
+    for index, item in enumerate(items):
+        if item.shape != shape:
+            if not may_pad or item.ndim != len(shape):
+                cure = "crop them to one shape, or pass pad=0 to fill the shorter ones"
+                cure = cure if item.ndim == len(shape) else "give them one rank"
+                raise ValueError(
+                    f"stack: arrays[{index}]{place} has shape {item.shape} but arrays[0]{place} "
+                    f"has {items[0].shape}; {cure}"
+                )
+            shape = tuple(map(max, shape, item.shape))
+    if len(shape) == MOST_AXES:
         raise ValueError(f"stack: the result would have over {MOST_AXES} axes; reshape the arrays")
-    return items
+    return shape
 
 
 def _common_device(items: list[ArrayOrTensor], origins: list[Device]) -> Device:

@@ -16,12 +16,15 @@ from restride._core.dtypes import DType, as_dtype
 from restride._core.errors import CopyNeededError
 from restride._core.layout import Order, memory_order
 from restride._core.views import as_shape, is_dense
+from restride._interop.frameworks.dynamo import shield_public
 from restride._interop.ndarray import as_tensor
 from restride._interop.readers import READERS, read
 from restride._interop.request import ArrayOrTensor, Request
 from restride._interop.sequence import as_elements
 from restride._runtime.device import CPU, Device, DeviceLike, as_device, usable_device
 from restride._tensor import Tensor, as_result
+
+shield_public(Tensor)
 
 _VIEWED = Request("view", "x")
 _SHARED = Request("asarray", "x", is_source=True)

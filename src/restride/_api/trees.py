@@ -30,6 +30,7 @@ from restride._core.tree import (
     spelled,
 )
 from restride._interop.containers import hides_arrays, open_node, warn_of_hidden_arrays
+from restride._interop.frameworks import dynamo
 from restride._interop.frameworks.adapter import Framework
 from restride._interop.frameworks.registry import (
     NUMPY,
@@ -80,6 +81,9 @@ def to(
 
     The other options are those of `copyto`. A non-blocking download lands in pinned memory.
     """
+    if dynamo.is_compiling():
+        options = {"stream": stream, "non_blocking": non_blocking, "borrow": borrow, "kind": kind}
+        return dynamo.run_eagerly(to, tree, device, dtype, keep=keep, saturate=saturate, **options)
     if blocks_on_host(device, stream, non_blocking, borrow):
         converted = to_on_host(tree, dtype, saturate, kind, keep)
         if converted is not None:

@@ -57,6 +57,10 @@ class Framework(Adapter):
                 f"{operation}: {self.title} has no dtype {dtype}; {cure}, or stay in NumPy"
             )
 
+    def narrowed(self, numbers: Any) -> Any:
+        """An array made of Python's numbers, which have no width, in a dtype that it would pick."""
+        return numbers
+
     def find_obstacle(self, tensor: TensorBase) -> str | None:
         """Why it cannot share this memory, if so, in words that follow "the tensor"."""
         if not dlpack.is_aligned(tensor, tensor.dtype.itemsize):
@@ -66,6 +70,10 @@ class Framework(Adapter):
     def is_risky(self, tensor: TensorBase) -> bool:
         """Whether sharing needs the promise of `copy=False`. Few have read-only arrays."""
         return tensor.readonly
+
+    def has_views(self, x: Any) -> bool:
+        """Whether `x.reshape` splits an axis without a copy, and quickly."""
+        return False
 
     # Making its arrays
 
@@ -90,6 +98,14 @@ class Framework(Adapter):
     def random_state(self) -> object:
         """That of its global generator, to be compared. This must not import it."""
         return None
+
+    def is_watched(self, x: Any) -> bool:
+        """Whether it is recording what happens to x, for a graph or for a gradient."""
+        return False
+
+    def convert_watched(self, convert_now: Callable[..., Any], x: Any, *arguments: Any) -> Any:
+        """`convert_now(x, *arguments)`, as an operation that it can record."""
+        raise NotImplementedError(f"convert: the adapter of {self.title} has no `convert_watched`")
 
     def check_no_gradient(self, x: Any, request: Request) -> None:
         """Refuses an array whose gradient would be lost in a result."""

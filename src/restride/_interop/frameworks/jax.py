@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import ml_dtypes
@@ -10,8 +11,9 @@ import numpy as np
 from restride._backends.cuda.handles import LEGACY_STREAM, stream_of
 from restride._core import _native
 from restride._core._native import TensorBase
-from restride._core.dtypes import DType
-from restride._core.layout import memory_order
+from restride._core.cast import cast_options
+from restride._core.dtypes import DType, as_dtype
+from restride._core.layout import memory_order, normalize_axes
 from restride._core.tree import Opened
 from restride._core.views import is_dense
 from restride._interop.frameworks.adapter import Framework, key_of
@@ -36,10 +38,7 @@ class Jax(Framework):
                 f"{request} is a JAX tracer, which has no memory; "
                 "call Restride outside jit, grad and vmap, or through jax.pure_callback"
             )
-        if not isinstance(x.dtype, np.dtype):
-            raise TypeError(
-                f"{request} has JAX's dtype {x.dtype}; pass jax.random.key_data({name})"
-            )
+        _check_is_numeric(x, request)
         if x.is_deleted():
             raise ValueError(f"{request} was deleted or donated; pass the array that replaced it")
         if (count := len(x.sharding.device_set)) > 1:
@@ -74,6 +73,14 @@ class Jax(Framework):
                 f"cast to {narrowed} yourself, or call jax.config.update('jax_enable_x64', True)"
             )
 
+    def narrowed(self, numbers: Any) -> Any:
+        import jax
+
+        if not isinstance(numbers, np.ndarray) or numbers.dtype.kind not in "iufc":
+            return numbers
+        narrow = numbers.astype(jax.dtypes.canonicalize_dtype(numbers.dtype))
+        return narrow if narrow.dtype.kind in "fc" or (narrow == numbers).all() else numbers
+
     def find_obstacle(self, tensor: TensorBase) -> str | None:
         """JAX would refuse such memory, or copy it."""
         if not tensor.dtype.isnative:
@@ -96,6 +103,21 @@ class Jax(Framework):
             return _wrap_on_host(tensor, beside)
         return _wrap_on_gpu(tensor, operation)
 
+    def is_watched(self, x: Any) -> bool:
+        return isinstance(x, sys.modules["jax"].core.Tracer)
+
+    def convert_watched(self, convert_now: Callable[..., Any], x: Any, *arguments: Any) -> Any:
+        from restride._interop.frameworks import jax_tracing
+
+        dtype, axes, order, scale, shift, saturate, rounding = arguments
+        _check_is_numeric(x, Request("convert", "x"))
+        target = x.dtype if dtype is None else as_dtype(dtype, "convert")
+        self.check_dtype(target, "convert")
+        axes = normalize_axes(range(x.ndim) if axes is None else axes, x.ndim, "convert")
+        memory_order(order, (1,) * x.ndim, (0,) * x.ndim, "convert")
+        options = cast_options(saturate, rounding, "convert")
+        return jax_tracing.convert(x, target, axes, scale, shift, options)
+
     def open_node(self, node: Any) -> Opened | None:
         trees: Any = sys.modules.get("jax.tree_util")
         if not hasattr(trees, "all_leaves") or trees.all_leaves([node]):
@@ -105,6 +127,13 @@ class Jax(Framework):
         keys = [key_of(path[0]) for path, _ in found]
         is_named = any(type(key) is not int for key in keys)
         return Opened(keys, [part for _, part in found], shape.unflatten, is_named, shape)
+
+
+def _check_is_numeric(x: Any, request: Request) -> None:
+    if not isinstance(x.dtype, np.dtype):
+        raise TypeError(
+            f"{request} has JAX's dtype {x.dtype}; pass jax.random.key_data({request.name})"
+        )
 
 
 def _is_narrow(dtype: DType) -> bool:

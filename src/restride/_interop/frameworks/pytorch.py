@@ -9,14 +9,16 @@ from restride._backends.cuda.handles import stream_of
 from restride._backends.sharing import ForeignStream
 from restride._core import _native
 from restride._core._native import TensorBase, from_torch
-from restride._core.dtypes import DType
+from restride._core.dtypes import DType, as_dtype
 from restride._core.layout import Shape
 from restride._core.tree import Opened
+from restride._core.views import relaid
 from restride._interop.frameworks.adapter import Framework, key_of
 from restride._interop.protocols import dlpack
 from restride._interop.request import Request
 from restride._runtime.device import Device
 
+_BYTE = as_dtype("uint8", "PyTorch")
 # Most real addresses are higher, which saves a call into PyTorch.
 _LARGEST_OFFSET = 2**44
 _OWN_CLASSES: set[type] = set()  # PyTorch's own, once seen: asking a class for its module is slow
@@ -28,6 +30,13 @@ class PyTorch(Framework):
     device_types = (dlpack.HOST, dlpack.CUDA)
 
     def read(self, x: Any, request: Request) -> TensorBase:
+        core = sys.modules["torch"]._C
+        if (
+            core._is_tracing()
+            or core._len_torch_dispatch_stack()
+            or core._is_torch_function_mode_enabled()
+        ):
+            _check_not_traced(request)
         if type(x) not in _OWN_CLASSES:
             _check_class(type(x), request)
         try:
@@ -59,9 +68,15 @@ class PyTorch(Framework):
     def has_dtype(self, dtype: DType) -> bool:
         return _has_dtype(dtype)
 
+    def has_views(self, x: Any) -> bool:
+        return type(x) in _OWN_CLASSES and not (x.is_nested or x.is_sparse)
+
     def wrap(self, tensor: TensorBase, operation: str, beside: Any = None) -> Any:
         import torch
 
+        if tensor.dtype.kind not in "biu" and tensor.dtype.itemsize == 1 and _is_older():
+            codes = relaid(tensor, tensor.shape, tensor.strides, dtype=_BYTE)
+            return self.wrap(codes, operation).view(getattr(torch, tensor.dtype.name))
         return torch.from_dlpack(self.capsule_of(tensor, operation))
 
     def find_subclass(self, x: Any) -> Callable[[Any], Any] | None:
@@ -85,6 +100,24 @@ class PyTorch(Framework):
     def random_state(self) -> object:
         torch = sys.modules.get("torch")
         return torch and torch.get_rng_state().numpy().tobytes()
+
+    def is_watched(self, x: Any) -> bool:
+        torch = sys.modules["torch"]
+        return bool(
+            (x.requires_grad and torch.is_grad_enabled())
+            or torch._C._is_tracing()
+            or torch._C._len_torch_dispatch_stack()
+            or torch._C._are_functorch_transforms_active()
+            or torch.autograd.forward_ad._current_level >= 0
+            or type(x).__name__ in ("FakeTensor", "FunctionalTensor")
+            or _is_recording()
+        )
+
+    def convert_watched(self, convert_now: Callable[..., Any], x: Any, *arguments: Any) -> Any:
+        from restride._interop.frameworks import pytorch_operator
+
+        pytorch_operator.define(convert_now)
+        return pytorch_operator.convert(x, *arguments)
 
     def check_no_gradient(self, x: Any, request: Request) -> None:
         torch = sys.modules["torch"]
@@ -121,6 +154,26 @@ class PyTorch(Framework):
         return torch.empty_strided(shape, steps, dtype=getattr(torch, dtype.name), device=place)
 
 
+def is_in_worker() -> bool:
+    """Whether this process loads batches for a `DataLoader`."""
+    workers = sys.modules.get("torch.utils.data._utils.worker")
+    return workers is not None and workers.get_worker_info() is not None
+
+
+def _is_recording() -> bool:
+    """Whether `make_fx` is, as it does for `torch.export`. Other modes only look on."""
+    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    return proxies is not None and proxies.get_proxy_mode() is not None
+
+
+def _check_not_traced(request: Request) -> None:
+    if sys.modules["torch"]._C._is_tracing() or _is_recording():
+        raise TypeError(
+            f"{request} is being traced by PyTorch, and the graph would keep this example's values "
+            "for good; inside the traced code, use restride.convert or PyTorch's own operators"
+        )
+
+
 def _as_subclass(kind: type, attributes: dict[str, Any], plain: Any) -> Any:
     result = plain.as_subclass(kind)
     vars(result).update(attributes)
@@ -155,8 +208,15 @@ def _check_class(kind: type, request: Request) -> None:
         )
 
 
+def _is_older() -> bool:
+    """Without the C exchange API. Its DLPack may also lack float8, which then goes as bytes."""
+    return not hasattr(sys.modules["torch"].Tensor, "__dlpack_c_exchange_api__")
+
+
 def _read_older(x: Any, request: Request) -> TensorBase:
-    """For a PyTorch without the C exchange API."""
+    if str(x.dtype).startswith("torch.float8"):
+        codes = _read_older(x.view(sys.modules["torch"].uint8), request)
+        return relaid(codes, codes.shape, codes.strides, dtype=as_dtype(x.dtype, request.operation))
     if not x.is_cuda:
         return dlpack.read(x, request, is_legacy_writable=True)
     # Its `__dlpack__` refuses a tensor whose GPU is not current.

@@ -1,0 +1,90 @@
+"""Takes the samples of a batch apart into columns, one for each leaf of their common tree."""
+
+import numbers
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from restride._core.tree import Opened, Path, check_depth, find_mismatch, parts_like, spelled
+from restride._interop.containers import hides_arrays, open_node, warn_of_hidden_arrays
+from restride._interop.readers import is_array
+
+_NUMBERS = (numbers.Number, np.bool_, np.number)
+_PLAIN_NUMBERS = frozenset({bool, int, float})
+
+Builder = Callable[[Iterator[Any]], Any]  # takes a result for each of its columns
+
+
+class Column(NamedTuple):
+    path: Path
+    items: Sequence[Any]
+    holds: Literal["arrays", "numbers", "other"]
+
+
+def is_leaf(node: Any) -> bool:
+    """A list of numbers, or of such lists, is an array."""
+    if type(node) is list:
+        for _ in range(64):  # it may hold itself
+            if not node or type(node := node[0]) is not list:
+                return not node if type(node) is list else _is_number(node)
+    return open_node(node) is None
+
+
+def _is_number(x: Any) -> bool:
+    return isinstance(x, _NUMBERS) or (isinstance(x, np.generic) and x.dtype.kind in "VmM")
+
+
+def columns_of(samples: Sequence[Any]) -> tuple[list[Column], Builder]:
+    columns: list[Column] = []
+    return columns, _split(samples, (), columns)
+
+
+def _split(nodes: Sequence[Any], path: Path, columns: list[Column]) -> Builder:
+    first, kinds = nodes[0], set(map(type, nodes))
+    if is_leaf(first):
+        columns.append(Column(path, nodes, _sort_of(nodes, kinds, path)))
+        return next
+    check_depth(path, "stack")
+    model = open_node(first)
+    assert model is not None
+    parts = _transposed(nodes, kinds, model, path)
+    keyed = zip(model.keys, parts, strict=True)
+    builders = [_split(part, (*path, key), columns) for key, part in keyed]
+    return lambda results: model.build([build(results) for build in builders])
+
+
+def _transposed(nodes: Sequence[Any], kinds: set[type], model: Opened, path: Path) -> list[Any]:
+    if kinds <= {dict, tuple, list} and len(kinds) == len(set(map(len, nodes))) == 1:
+        if not model.is_named:
+            return list(zip(*nodes, strict=True))
+        try:
+            return [[node[key] for node in nodes] for key in model.keys]
+        except KeyError:
+            pass
+    rows = []
+    for index, node in enumerate(nodes):
+        opened = open_node(node)
+        first, this = ("arrays[0]", nodes[0], model), (f"arrays[{index}]", node, opened)
+        mismatch = find_mismatch(first, this, path)
+        if not mismatch and opened is not None and opened.static != model.static:
+            mismatch = f"arrays[{index}]{spelled(path)} has other static fields than arrays[0]"
+        if mismatch or opened is None:
+            raise ValueError(f"stack: {mismatch}; give every sample the same structure")
+        rows.append(parts_like(opened, model))
+    return list(zip(*rows, strict=True))
+
+
+def _sort_of(
+    nodes: Sequence[Any], kinds: set[type], path: Path
+) -> Literal["arrays", "numbers", "other"]:
+    if kinds <= _PLAIN_NUMBERS:
+        return "numbers"
+    examples = {type(node): node for node in nodes}.values() if len(kinds) > 1 else nodes[:1]
+    if all(map(_is_number, examples)):
+        return "numbers"
+    if any(is_array(node) or _is_number(node) for node in examples) or kinds == {list}:
+        return "arrays"  # reading them names any that is not one
+    if hides_arrays(nodes[0]):
+        warn_of_hidden_arrays((0, *path), nodes[0], "stack", "are listed but not stacked")
+    return "other"

@@ -1,0 +1,92 @@
+"""Results in shared memory, which leave a `DataLoader`'s worker without being copied again."""
+
+import ctypes
+import functools
+import math
+import sys
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from restride._core import _native
+from restride._core.dtypes import DType
+from restride._core.layout import Shape
+
+_ALIGNMENT = 64
+_MADV_POPULATE_WRITE = 23  # from Linux 5.14
+
+
+class SharedBlock:
+    """Holds all the arrays of a batch, since each block costs the main process a connection."""
+
+    def __init__(self, layouts: list[tuple[Shape, DType]]) -> None:
+        sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in layouts]
+        starts = [0]
+        for size in sizes:
+            starts.append(starts[-1] + size + -size % _ALIGNMENT)
+        storage = torch.UntypedStorage._new_shared(max(starts[-1], 1))
+        _take_page_faults(storage.data_ptr(), starts[-1])
+        self._storage, memory = storage, np.asarray(_Memory(storage))
+        self.arrays: list[NDArray[Any]] = [
+            np.ndarray(shape, dtype, memory, start)
+            for (shape, dtype), start in zip(layouts, starts, strict=False)
+        ]
+
+    def as_torch(self, array: NDArray[Any]) -> Any:
+        """PyTorch sends its own tensors by reference if it knows that their storage is shared."""
+        offset = (array.ctypes.data - self._storage.data_ptr()) // array.itemsize
+        empty = torch.empty(0, dtype=getattr(torch, array.dtype.name), device="cpu")
+        return empty.set_(self._storage, offset, array.shape)
+
+
+class _Memory:
+    """The base of the NumPy arrays in a block."""
+
+    def __init__(self, storage: Any) -> None:
+        self.storage = storage
+        data = storage.data_ptr(), False
+        self.__array_interface__ = {"shape": (storage.nbytes(),), "typestr": "|u1", "data": data}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Memory, (self.storage,)
+
+
+def _take_page_faults(address: int, nbytes: int) -> None:
+    """All at once, which is cheaper than one by one. If this fails, the copy takes them."""
+    if sys.platform == "linux":
+        _libc().madvise(ctypes.c_void_p(address), ctypes.c_size_t(nbytes), _MADV_POPULATE_WRITE)
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
+@functools.cache
+def send_by_reference(tensor_class: type) -> None:
+    """In this worker, for NumPy arrays and Tensors that lie in a block. Others go by value."""
+    for kind in (np.ndarray, tensor_class):
+        ForkingPickler.register(kind, _reduce)
+
+
+def _reduce(x: Any) -> Any:
+    is_array = isinstance(x, np.ndarray)
+    base = x if is_array else x._storage.owner
+    while isinstance(base, np.ndarray):
+        base = base.base
+    if type(base) is not _Memory or not x.nbytes:
+        return x.__reduce_ex__(4)  # multiprocessing's protocol
+    array = x if is_array else x.numpy()
+    start = array.ctypes.data - base.storage.data_ptr()
+    return _rebuild, (base, x.shape, x.dtype, start, x.strides, None if is_array else type(x))
+
+
+def _rebuild(
+    memory: _Memory, shape: Shape, dtype: DType, start: int, strides: Shape, tensor_class: Any
+) -> Any:
+    """Unpickling `tensor_class` has defined it, if it is not None."""
+    array = np.ndarray(shape, dtype, np.asarray(memory), start, strides)
+    return array if tensor_class is None else _native.from_ndarray(array)

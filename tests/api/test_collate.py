@@ -1,0 +1,197 @@
+"""`stack` as a collate function: trees, `pad`, and shared memory in a worker."""
+
+import collections
+import dataclasses
+import functools
+
+import jax
+import numpy as np
+import pytest
+import torch
+from support.calls import maybe_tensor, pick
+from support.devices import opencl_devices, values
+from support.oracle import assert_same_values, expected_cast
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils import _pytree
+from torch.utils.data import DataLoader, default_collate
+
+import restride as rs
+
+Pair = collections.namedtuple("Pair", "weight mask")
+
+
+@dataclasses.dataclass
+class Sample:
+    x: object
+    note: object = None
+
+
+def sample(i, side=4):
+    rng = np.random.default_rng(i)
+    image = rng.integers(256, size=(side, side, 3), dtype="u1")
+    rest = Pair(i / 2, torch.tensor([True, i % 2 == 0]))
+    return {"image": image, "label": i, "name": f"{i}.png", "rest": rest, "ids": np.arange(3) + i}
+
+
+def assert_same_tree(found, wanted):
+    (ours, our_shape), (theirs, their_shape) = map(_pytree.tree_flatten, (found, wanted))
+    assert our_shape == their_shape
+    for one, other in zip(ours, theirs, strict=True):
+        if isinstance(other, str):
+            assert one == other
+        else:
+            assert_same_values(np.asarray(one), np.asarray(other))
+
+
+@pytest.mark.parametrize(
+    ("kind", "result"), [("torch", torch.Tensor), ("numpy", np.ndarray), (None, rs.Tensor)]
+)
+def test_trees_give_what_default_collate_gives(kind, result):
+    samples = [sample(0), dict(reversed(sample(1).items())), sample(2)]
+    batch = rs.stack(samples, kind=kind)
+    assert_same_tree(batch, default_collate(samples))
+    assert {type(leaf) for leaf in _pytree.tree_leaves(batch)} == {result, str}
+    images, labels = rs.stack([(each["image"], each["label"]) for each in samples], kind=kind)
+    assert (images.shape, np.asarray(labels).tolist()) == ((3, 4, 4, 3), [0, 1, 2])
+
+
+def test_other_leaves_and_containers():
+    batch = rs.stack([Sample([1, 2]), Sample([3, 4])], kind="jax")
+    assert (isinstance(batch.x, jax.Array), batch.x.tolist(), batch.note) == (
+        True,
+        [[1, 2], [3, 4]],
+        None,
+    )
+    numbers, names = rs.stack([(0.5, np.array(["a"])), (2, np.array(["bc"]))], kind="torch")
+    assert (numbers.tolist(), names.tolist()) == ([0.5, 2], [["a"], ["bc"]])
+    assert rs.stack(["a", "b"], kind="torch") == ["a", "b"]
+    there = rs.stack([sample(0), sample(1)], device=(device := opencl_devices()[0]))
+    assert (there["label"].device, values(there["label"]).tolist()) == (device, [0, 1])
+    with pytest.raises(TypeError, match=r"at \['id'\], with x64 off"):
+        rs.stack([{"id": 2**40}], kind="jax")
+
+
+def test_without_a_kind_what_numpy_reads_as_one_array_stays_one():
+    for samples in ([(1, 2), (3, 4)], [(np.ones(2), [0, 1])] * 3, ["a", "bc"]):
+        np.testing.assert_array_equal(rs.stack(samples).numpy(), np.stack(samples), strict=True)
+    assert [x.tolist() for x in rs.stack([(1, 2), (3, 4)], kind="numpy")] == [[1, 3], [2, 4]]
+
+
+@pytest.mark.parametrize(
+    ("options", "changed"),
+    [
+        ({"dtype": "f4", "axes": (0, 3, 1, 2), "scale": 0.5}, {"image"}),
+        ({"dtype": "f2", "scale": 0.5}, {"image"}),
+        ({"dtype": "f2"}, {"image", "weight"}),
+        ({"dtype": "i4"}, {"image", "label", "ids"}),
+    ],
+)
+def test_options_leave_labels_tokens_and_masks_alone(options, changed):
+    samples = [{**sample(i), **sample(i)["rest"]._asdict(), "rest": None} for i in range(2)]
+    batch = rs.stack(samples, kind="numpy", **options)
+    for name in ("image", "label", "ids", "weight", "mask"):
+        plain = np.stack([each[name] for each in samples])
+        assert_same_values(batch[name], rs.convert(plain, **options) if name in changed else plain)
+
+
+def test_a_subclass_stays_if_the_samples_agree():
+    class Tagged(torch.Tensor):
+        pass
+
+    items = [torch.ones(2).as_subclass(Tagged) for _ in range(2)]
+    items[0].tag = items[1].tag = "a"
+    assert rs.stack(items, kind="torch").tag == "a"
+    items[1].tag = "b"
+    assert type(rs.stack(items, kind="torch")) is torch.Tensor
+
+
+def test_pad_on_any_axes_with_any_options():
+    rng = np.random.default_rng(0)
+    for _ in range(150):
+        ndim, ragged_axes = rng.integers(1, 4), pick(rng, [1, 1, 3])
+        shapes = [
+            [rng.integers(5) if a < ragged_axes else 3 for a in range(ndim)] for _ in range(4)
+        ]
+        arrays = [rng.integers(99, size=shape).astype("u1") for shape in shapes]
+        full, options = (4, *np.max(shapes, 0)), {}
+        axes = pick(rng, [None, None, tuple(rng.permutation(ndim + 1).tolist())])
+        scale = pick(rng, [None, np.float32(2).item(), rng.random(full, "f4")])
+        wanted = np.full(full, -1, "f2")
+        for index, array in enumerate(arrays):
+            where = (index, *map(slice, array.shape))
+            factor = scale[where] if isinstance(scale, np.ndarray) else scale
+            wanted[where] = expected_cast(array, wanted.dtype, scale=factor)
+        order = axes or range(ndim + 1)
+        options["scale"] = scale.transpose(order) if isinstance(scale, np.ndarray) else scale
+        options["device"] = pick(rng, [None, None, None, opencl_devices()[0]])
+        items = [maybe_tensor(rng, array) for array in arrays] if rng.random() < 0.3 else arrays
+        found = rs.stack(items, "f2", axes=axes, pad=-1, **options)
+        assert_same_values(values(found), wanted.transpose(order))
+
+
+def test_token_rows_as_pad_sequence_gives_them():
+    rows = [torch.arange(n) for n in (3, 0, 5000)]
+    wanted = pad_sequence(rows, batch_first=True, padding_value=-100)
+    for given in (rows, [row.tolist() for row in rows]):
+        found = rs.stack(given, kind="torch", pad=-100)
+        assert (found.dtype, found.tolist()) == (wanted.dtype, wanted.tolist())
+
+
+@pytest.mark.parametrize(
+    ("second", "options", "error", "message"),
+    [
+        (
+            {"a": [Sample(np.ones(3, "u1"))]},
+            {},
+            ValueError,
+            r"arrays\[1\]\['a'\]\[0\].x has shape \(3,\).*pad=0",
+        ),
+        ({"a": [Sample(np.ones((1, 1)))]}, {"pad": 0}, ValueError, r"\[0\].x has shape.*one rank"),
+        (
+            {"a": [Sample(np.ones(3, "u1"))]},
+            {"pad": -1},
+            ValueError,
+            r"\[0\].x, pad is -1, which uint8",
+        ),
+        ({"a": [Sample(np.ones(3, "u1"))]}, {"pad": "x"}, TypeError, "pad must be a number"),
+        ({"b": 1}, {}, ValueError, r"arrays\[1\]\['a'\] is missing and arrays\[0\]\['b'\]"),
+        ({"a": []}, {}, ValueError, r"arrays\[0\]\['a'\] has 1 items but arrays\[1\]\['a'\] has 0"),
+        ({"a": [3]}, {}, ValueError, r"of type Sample but arrays\[1\]\['a'\]\[0\] of int"),
+        ({"a": [Sample(None)]}, {}, TypeError, r"arrays\[1\]\['a'\]\[0\].x must be an array"),
+        ({"a": [Sample(np.ones(2, "u1"))]}, {"axes": (0, 2, 1)}, ValueError, "no array in the"),
+    ],
+)
+def test_bad_samples_are_named_with_their_path(second, options, error, message):
+    with pytest.raises(error, match=f"^stack: .*{message}"):
+        rs.stack([{"a": [Sample(np.ones(2, "u1"))]}, second], **options)
+
+
+def is_in_shared_memory(array):
+    address = rs.view(array).data_ptr
+    with open("/proc/self/maps") as maps:
+        for span, flags, *_ in map(str.split, maps):
+            start, end = (int(bound, 16) for bound in span.split("-"))
+            if start <= address < end:
+                return flags.endswith("s")
+
+
+def collate_and_look(samples, kind):
+    batch = rs.stack(samples, kind=kind, pad=0)
+    return batch, is_in_shared_memory(batch["image"]), np.arange(3), rs.asarray([1, 2])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize(
+    "kind",
+    ["torch", None, "numpy"],
+)
+def test_a_workers_batch_is_made_in_shared_memory_and_arrives_there(kind):
+    samples = [sample(i, side) for i, side in enumerate([100, 100, 4, 4, 90, 100])]
+    collate = functools.partial(collate_and_look, kind=kind)
+    loader = DataLoader(samples, 2, num_workers=1, collate_fn=collate)
+    for index, (batch, was_shared, array, tensor) in enumerate(list(loader)):
+        wanted = rs.stack(samples[2 * index : 2 * index + 2], kind=kind, pad=0)
+        assert_same_tree(batch, wanted)
+        assert type(batch["image"]) is type(wanted["image"])
+        assert (was_shared, is_in_shared_memory(batch["label"])) == (True, True)
+        assert (array.tolist(), tensor.numpy().tolist()) == ([0, 1, 2], [1, 2])

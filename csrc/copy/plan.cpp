@@ -65,11 +65,9 @@ struct Request {
     // them, and a quick kernel for the other.
     const bool is_followed = src.is_followed && dst.is_followed;
     const bool is_near = !layout.is_cast && written() <= 2 * tuning.cached_copy;
-    const bool is_cached = written() < 2 * tuning.streamed_copy &&
-                           written() + layout.units() * layout.unit.src < 3 * tuning.streamed_copy;
     const bool narrows_to_bytes = pieces.sizes[kDestination] == 1 && pieces.sizes[kSource] > 1;
     const bool needs_no_streaming = cost.regroups && (!layout.is_cast || narrows_to_bytes);
-    const bool suits = is_near || (is_followed && (is_cached || needs_no_streaming));
+    const bool suits = is_near || (is_followed && (is_cached() || needs_no_streaming));
     if (suits && cost.cycles <= kQuickPieces * layout.unit.src) return pieces;
     auto [other, cycles] = tiles();
     if (cost.cycles + (suits ? 0 : kUnfetched * (layout.unit.src + layout.unit.dst)) < cycles)
@@ -80,14 +78,22 @@ struct Request {
  private:
   Size written() const { return layout.units() * layout.unit.dst; }
 
+  // Whether both sides stay in the shared cache. Only bands stream quickly enough to gain there.
+  bool is_cached() const {
+    const Size traffic = written() + layout.units() * layout.unit.src;
+    return written() < 2 * tuning.streamed_copy && traffic < 3 * tuning.streamed_copy;
+  }
+
   // A plan of matrices or of boxes, and its cycles for each unit.
   std::pair<Plan, double> tiles() const {
-    const auto matrix = plan_matrix(layout, dst_offset, src_offset, tuning);
+    Tuning sizes = tuning;
+    if (is_cached()) sizes.streamed_copy *= 2;
+    const auto matrix = plan_matrix(layout, dst_offset, src_offset, sizes);
     // Boxes take longer to plan, and cannot beat whole squares by much.
     if (matrix && matrix->cycles * kLine <= kCheapTranspose * layout.unit.src &&
         std::min(matrix->width(), matrix->height()) >= matrix->side)
       return {*matrix, matrix->cycles};
-    const BoxPlan boxes = plan_boxes(layout, dst_offset, kernels, tuning);
+    const BoxPlan boxes = plan_boxes(layout, dst_offset, kernels, sizes);
     if (matrix && matrix->cycles < boxes.cycles) return {*matrix, matrix->cycles};
     return {boxes, boxes.cycles};
   }

@@ -64,7 +64,7 @@ struct Request {
     // Pieces are not staged or streamed. Hardware makes up for the one where it can follow
     // them, and a quick kernel for the other.
     const bool is_followed = src.is_followed && dst.is_followed;
-    const bool is_near = !layout.is_cast && written() <= 2 * tuning.cached_copy;
+    const bool is_near = !layout.is_cast && is_cached();
     const bool narrows_to_bytes = pieces.sizes[kDestination] == 1 && pieces.sizes[kSource] > 1;
     const bool needs_no_streaming = cost.regroups && (!layout.is_cast || narrows_to_bytes);
     const bool suits = is_near || (is_followed && (is_cached() || needs_no_streaming));

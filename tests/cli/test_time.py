@@ -347,3 +347,41 @@ def test_ways_to_write_a_shape(text):
 def test_one_memory_format_is_for_the_inputs_that_it_fits():
     formats = inputs.formats_for(["channels_last"], [(1, 3, 8, 8), (1, 5)])
     assert formats == ["channels_last", "contiguous"]
+
+
+def save_onnx(path, length):
+    from onnx import TensorProto, helper, save
+
+    x, y = (helper.make_tensor_value_info(n, TensorProto.FLOAT, [length]) for n in "xy")
+    graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "relu", [x], [y])
+    save(helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)]), path)
+
+
+def test_models_are_compared_and_may_be_onnx(command, models):
+    save_onnx("open.onnx", "n")
+    line = (
+        f"time -s 'import math' --model {models}/relu.pt --model open.onnx --input-dims 8 {QUICK}"
+    )
+    status, out, err = command(f"{line} --json")
+    assert (status, err) == (0, "")
+    assert [each["kind"] for each in json.loads(out)["models"].values()] == ["TorchScript", "ONNX"]
+    assert "ONNX model on cpu: (8,) float32" in command(line).out
+    assert "leaves lengths of x open" in command("time --model open.onnx").refusal()
+    assert "cannot use the device" in command("time --model open.onnx --device mps").refusal()
+    save_onnx("fixed.onnx", 4)
+    assert command(f"time --model fixed.onnx --model fixed.onnx {QUICK}").status == 0
+    refusal = command("time --model fixed.onnx --model open.onnx --input-dims 8").refusal()
+    assert "fixed.onnx fails on (8,) float32" in refusal
+
+
+@pytest.mark.slow
+def test_an_export_of_a_transformers_model_in_a_new_process():
+    import torch
+    from transformers import BertConfig, BertModel
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "vocab_size": 9}
+    model = BertModel(BertConfig(num_hidden_layers=1, num_attention_heads=1, **sizes)).eval()
+    torch.export.save(torch.export.export(model, (torch.ones(1, 4, dtype=int),)), "bert.pt2")
+    line = shlex.split(f"time --model {Path('bert.pt2').resolve()} {QUICK}")
+    out = run_python(f"from restride._cli import main; assert not main({line})").stdout
+    assert "(1, 4) int64" in out

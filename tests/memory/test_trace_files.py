@@ -2,6 +2,7 @@ import gzip
 import json
 import os
 import pickle
+import tracemalloc
 
 import pytest
 
@@ -208,7 +209,8 @@ def test_a_snapshot(load):
     ]
     entries = [{"action": a, "addr": at, "size": 100 * at, "stream": 0} for a, at in steps]
     snapshot = {"segments": [], "device_traces": [[], [*entries, {"action": "oom", "size": 5}]]}
-    trace = load(pickle.dumps(snapshot))
+    with pytest.warns(UserWarning, match="^900 bytes on cuda:1 were allocated before"):
+        trace = load(pickle.dumps(snapshot))
     assert spans(trace) == [(1, 3, 100), (2, 4, 200)]
     assert trace.buffers[0].alignment == 512
 
@@ -221,3 +223,55 @@ def test_a_snapshot_runs_no_code(load, tmp_path):
     with pytest.raises(ValueError, match="mkdir, which could run code"):
         load(pickle.dumps({"device_traces": [[MakesFolder()]]}))
     assert not (tmp_path / "made").exists()
+
+
+def test_a_snapshot_reports_the_blocks_that_are_older_than_its_history(load):
+    states = ["active_allocated", "inactive", "active_allocated", "active_pending_free"]
+    blocks = [{"size": 1024, "requested_size": 1000, "state": state} for state in states]
+    segments = [{"device": device, "address": 4096, "blocks": blocks} for device in (0, 1)]
+    history = [{"action": "alloc", "addr": 4096 + 2048, "size": 1000}]
+    with pytest.warns(UserWarning, match="^2,000 bytes on cuda:0"):
+        assert len(load(pickle.dumps({"segments": segments, "device_traces": [history]})).buffers)
+
+
+@pytest.mark.parametrize("name", ['say "hi"', "C:\\data\\x", "ends with \\", '{"a": [1}'])
+def test_a_profile_whose_names_are_not_escaped(load, name):
+    def memory(time, size):
+        args = {"Addr": 64, "Bytes": size, "Device Type": 0, "Device Id": -1}
+        return {"ph": "i", "name": "[memory]", "ts": time, "args": args}
+
+    events = [memory(1, 10), {"ph": "X", "name": "NAME", "args": {"dims": [[]]}}, memory(2, -10)]
+    text = json.dumps({"traceEvents": events, "traceName": "NAME"}, indent=1).replace("NAME", name)
+    assert spans(load(text)) == [(0, 1, 10)]
+    with pytest.raises(ValueError, match="cut short"):
+        load(text[: text.rindex("[memory]")].rpartition("}")[0] + "}")
+
+
+@pytest.mark.slow
+def test_a_real_profile_with_a_quote_and_a_backslash(tmp_path):
+    import torch
+
+    with torch.profiler.profile(profile_memory=True) as profile:
+        for name in ('say "hi"', "C:\\data\\"):
+            with torch.profiler.record_function(name):
+                torch.empty(1000)
+    profile.export_chrome_trace(str(tmp_path / "trace.json"))
+    assert spans(Trace.load(tmp_path / "trace.json")) == [(0, 1, 4000), (2, 3, 4000)]
+
+
+@pytest.mark.parametrize("header", ["id,lower,upper,size{}", "id,lower,upper,size{},offset"])
+def test_empty_columns_take_no_memory(load, header):
+    text = header.format("," * 16_380) + "".join(f"\n{i},0,1,8" for i in range(2000))
+    tracemalloc.start()
+    try:
+        assert len(load(text).buffers) == 2000
+        assert tracemalloc.get_traced_memory()[1] < 100 * len(text)
+    finally:
+        tracemalloc.stop()
+
+
+def test_gaps_that_look_like_a_formula_stay_text(tmp_path):
+    trace = Trace([("a", -9, 4, 8, 1, None, [(-5, -3), (1, 2)])])
+    trace.save(tmp_path / "trace.csv")
+    assert (tmp_path / "trace.csv").read_text().endswith(",'-5--3 1-2\n")
+    assert Trace.load(tmp_path / "trace.csv").buffers == trace.buffers

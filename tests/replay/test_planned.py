@@ -265,3 +265,21 @@ def test_the_heap_does_not_keep_the_recorded_calls_results():
     print(resident_mib() - before)
     """)
     assert int(result.stdout) < 64 + 32
+
+
+def test_a_planned_model_keeps_its_attributes():
+    class Model(torch.nn.Linear):
+        config = "small"
+
+        def generate(self, x):
+            return self(x) + 1
+
+    model = Model(2, 2)
+    step, x = memory.planned(model), torch.ones(2)
+    assert (step.config, step.weight is model.weight) == ("small", True)
+    assert torch.equal(step.generate(x), step(x) + 1)
+    assert (step.eval() is step, model.training) == (True, False)
+    step.config = "large"
+    assert model.config == "large"
+    assert type(copy.deepcopy(step)) is type(step)
+    assert not hasattr(step, "missing")

@@ -118,7 +118,7 @@ def convert_in_graph(
     """What `torch.compile` reads in place of `convert`. None for all but its own tensors."""
     if not dynamo.is_tensor(x):
         return None
-    _define_operator()
+    define_operator()
     from restride._interop.frameworks import pytorch_operator
 
     return pytorch_operator.convert(x, dtype, axes, order, scale, shift, saturate, rounding)
@@ -130,7 +130,7 @@ def _convert_unwatched(*arguments: Any) -> Any:
 
 
 @dynamo.while_compiling
-def _define_operator() -> None:
+def define_operator() -> None:
     from restride._interop.frameworks import pytorch_operator
 
     pytorch_operator.define(_convert_unwatched)
@@ -139,7 +139,7 @@ def _define_operator() -> None:
 dynamo.shield(convert, convert_in_graph)
 dynamo.shield(copyto)
 if hasattr(getattr(sys.modules.get("torch"), "library", None), "register_vmap"):
-    _define_operator()  # so that a saved graph which has it can be loaded
+    define_operator()  # so that a saved graph which has it can be loaded
 
 
 @functools.cache

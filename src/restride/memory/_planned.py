@@ -35,9 +35,36 @@ def planned(step: Callable[P, R]) -> Callable[P, R]:
 class PlannedObject:
     """Copies and pickles with its step. A function would be shared by a model and its deep copy."""
 
+    _step: Callable[..., Any]
+    _function: Callable[..., Any]
+
     def __init__(self, step: Callable[..., Any]) -> None:
         functools.update_wrapper(self, step, updated=())
-        self._step, self._function = step, _planned_function(step)
+        vars(self).update(_step=step, _function=_planned_function(step))
+
+    def __getattr__(self, name: str) -> Any:
+        """The step's own, such as a model's `config`. But `__deepcopy__` would lose the plan."""
+        if name.startswith("__") or name == "_step":
+            raise AttributeError(f"'PlannedObject' object has no attribute {name!r}")
+        found = getattr(self._step, name)
+        if not isinstance(found, types.MethodType) or found.__self__ is not self._step:
+            return found
+
+        @functools.wraps(found)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            result = found(*args, **kwargs)
+            return self if result is self._step else result  # as from `model.eval()`
+
+        return method
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_steps = (
+            not name.startswith("__") and name not in vars(self) and hasattr(self._step, name)
+        )
+        if is_steps:
+            setattr(self._step, name, value)
+        else:
+            super().__setattr__(name, value)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._function(*args, **kwargs)

@@ -15,7 +15,7 @@ from restride._cli.terminal import CommandError
 if TYPE_CHECKING:
     from restride._timing.results import Comparison, Timing
 
-SUMMARY = "time or compare Python statements, or time a saved PyTorch model"
+SUMMARY = "time or compare Python statements, or saved PyTorch and ONNX models"
 
 _EXAMPLES = """\
 examples:
@@ -23,6 +23,7 @@ examples:
   restride time -s 'import numpy as np; x = np.ones(10**6)' 'x * 2' 'x + x'
   restride time --model resnet.pt2 --input-dims 1,3,224,224 --memory-format channels_last
   restride time --model bert.pt --input-dims '1,128;1,128' --input-type int64 --device cuda:1
+  restride time --model resnet.pt2 --model resnet.onnx
 """
 _MODEL_FLAGS = ("input_dims", "input_type", "memory_format", "device", "include_transfers")
 _ONE_TIME, _SEVERAL_TIME = 2.0, 5.0
@@ -32,8 +33,8 @@ _SETTLING_CALLS = 3
 
 def register(parser: argparse.ArgumentParser) -> None:
     parser.description = (
-        "Time Python statements or a saved PyTorch model until the work has ended, on\n"
-        "whichever device it runs. Several statements are compared with the first."
+        "Time Python statements or saved models until the work has ended, on\n"
+        "whichever device it runs. Several are compared with the first."
     )
     parser.epilog = _EXAMPLES
     _allow_flags_between_statements(parser)
@@ -50,7 +51,12 @@ def register(parser: argparse.ArgumentParser) -> None:
     add("--planned", action="store_true", help="replay allocations from a plan")
     add("--json", action="store_true", help="print JSON, with every sample, instead of a table")
     add = parser.add_argument_group("models").add_argument
-    add("--model", metavar="FILE", help="a torch.export or TorchScript file that you trust")
+    add(
+        "--model",
+        metavar="FILE",
+        action="append",
+        help="a torch.export, TorchScript or ONNX file that you trust; repeat it to compare",
+    )
     add(
         "--input-dims",
         metavar="1,3,224,224",
@@ -97,13 +103,18 @@ def run(args: argparse.Namespace) -> None:
         # The code may print, or replace sys.stdout.
         scope.enter_context(_output_to_stderr() if args.json else redirect_stdout(sys.stdout))
         facts: dict[str, Any] = {}
+        models: dict[str, Any] = {}
+        namespace = scope.enter_context(statements.as_script())
         if args.model is None:
             scope.enter_context(statements.own_tracebacks())
-            namespace = scope.enter_context(statements.as_script())
             fns = statements.prepare(args.statements, args.setup or [], namespace)
         else:
-            step, facts["model"] = scope.enter_context(model.prepared(args))
-            fns = {args.model: step}
+            with statements.own_tracebacks():
+                fns = statements.prepare([], args.setup or [], namespace)
+            for number, path in enumerate(args.model, 1):
+                name = f"{path} ({number})" if path in fns else path
+                fns[name], models[name] = scope.enter_context(model.prepared(args, path))
+            facts |= {"model": models[args.model[0]], "models": models}
         if args.planned:
             from restride.memory import planned
 
@@ -114,8 +125,9 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         print(as_json(result, **facts))
         return
-    opening = [model.describe(facts["model"]), ""] if args.model else []
     names = labels(list(fns))
+    opening = [f"{names[n]}: " * (len(fns) > 1) + model.describe(m) for n, m in models.items()]
+    opening += [""] * bool(models)
     replays = [f"{names[n]}: {_describe_replay(c)}." for n, c in facts.get("planned", {}).items()]
     text = "\n".join([*opening, str(result), *replays])
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
@@ -145,8 +157,8 @@ def _output_to_stderr() -> Iterator[None]:
 
 
 def _check_flags(args: argparse.Namespace) -> None:
-    if args.model is not None and (args.statements or args.setup):
-        raise CommandError("--model takes no statements and no setup; leave out one or the other")
+    if args.model is not None and args.statements:
+        raise CommandError("--model takes no statements; leave out one or the other")
     if args.model is None:
         if not args.statements:
             raise CommandError("there is nothing to time; give a statement, or --model FILE")

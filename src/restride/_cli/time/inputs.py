@@ -1,11 +1,13 @@
 """Reads the shapes, dtypes and memory formats of a model's inputs from the flags."""
 
+import math
 import re
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from restride._cli.terminal import CommandError
 from restride._core.layout import Shape
+from restride._runtime.limits import memory_limit
 
 # With the number of axes that each needs.
 MEMORY_FORMATS = {"contiguous": None, "channels_last": 4, "channels_last_3d": 5}
@@ -70,6 +72,17 @@ def formats_for(names: list[str], shapes: Sequence[Shape]) -> list[str]:
             f"{shapes[misfit]}; change --input-dims, or leave --memory-format out"
         )
     return [name if fit else "contiguous" for name, fit in zip(each, fits, strict=True)]
+
+
+def check_fits(shapes: list[Shape], itemsizes: list[int]) -> None:
+    """The system would grant the memory, and kill the process when it is used."""
+    # Each is drawn as float32, and then cast.
+    needed = sum(math.prod(s) * (4 + size) for s, size in zip(shapes, itemsizes, strict=True))
+    if needed > memory_limit():
+        raise CommandError(
+            f"the inputs need {needed // 2**30:,} GiB and there are {memory_limit() // 2**30:,}; "
+            "give smaller --input-dims"
+        )
 
 
 def for_each(values: list[_T], count: int, flag: str) -> list[_T]:

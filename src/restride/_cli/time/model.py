@@ -4,40 +4,71 @@ import argparse
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from restride._cli.terminal import CommandError, printable
-from restride._cli.time import inputs, model_file
+from restride._cli.time import inputs, model_file, onnx_model
 from restride._cli.time.model_file import Model, gist
 from restride._core.layout import Shape
-from restride._runtime.limits import memory_limit
+
+Prepared = tuple[Callable[[], object], dict[str, Any]]  # a step, and the facts about it
 
 
 @contextmanager
-def prepared(args: argparse.Namespace) -> Iterator[tuple[Callable[[], object], dict[str, Any]]]:
-    """The step and the facts about it. In the block, gradients are off and a failure is a line."""
+def prepared(args: argparse.Namespace, path: str) -> Iterator[Prepared]:
+    """In the block, gradients are off and a failure is a line."""
+    kind = model_file.identify(path)
+    with ExitStack() as scope:
+        if kind == "ONNX":
+            (step, facts), cure = onnx_model.prepare(args, path), "check --input-dims"
+        else:
+            step, facts, cure = _prepare_pytorch(args, path, kind, scope)
+
+        def named_step() -> object:
+            try:
+                return step()
+            except Exception as error:  # here it is known which of several models has failed
+                raise _failure(error, facts, cure) from error
+
+        try:
+            yield named_step, facts
+        except CommandError:
+            raise
+        except Exception as error:  # from queued work
+            raise _failure(error, facts, cure) from error
+
+
+def _failure(error: Exception, facts: dict[str, Any], cure: str) -> CommandError:
+    return CommandError(
+        f"{facts['file']} fails on {_describe_inputs(facts)}: {gist(error)}; {cure}"
+    )
+
+
+def _prepare_pytorch(
+    args: argparse.Namespace, path: str, kind: str, scope: ExitStack
+) -> tuple[Callable[[], object], dict[str, Any], str]:
+    """The step, the facts about it, and what to try if it fails."""
     shapes = inputs.parse_shapes(args.input_dims or [])
     formats = inputs.parse_formats(args.memory_format or [])
-    kind = model_file.identify(args.model)
     try:
         import torch
     except ImportError as error:
         raise CommandError(f"--model needs PyTorch ({error}); run `pip install torch`") from error
     dtypes = inputs.parse_dtypes(torch, args.input_type or [])
     device = _open_device(torch, args.device or "cpu")
-    model = model_file.load(torch, args.model, kind, device)
+    model = model_file.load(torch, path, kind, device)
 
-    shapes = _shapes_for(model, shapes, args.model)
+    shapes = _shapes_for(model, shapes, path)
     dtypes = dtypes or [example.dtype for example in model.examples or []] or [torch.float32]
     dtypes = inputs.for_each(dtypes, len(shapes), "--input-type")
     is_laid_out = bool(formats)
     formats = inputs.formats_for(formats or _exported_formats(torch, model, shapes), shapes)
-    _check_fits(shapes, dtypes)
+    inputs.check_fits(shapes, [dtype.itemsize for dtype in dtypes])
     if args.include_transfers and device.type == "cpu":
         warnings.warn("--include-transfers has nothing to move on the CPU", stacklevel=1)
     facts = {
-        "file": args.model,
+        "file": path,
         "kind": kind,
         "device": str(device),
         "threads": torch.get_num_threads(),
@@ -47,28 +78,26 @@ def prepared(args: argparse.Namespace) -> Iterator[tuple[Callable[[], object], d
             for shape, dtype, name in zip(shapes, dtypes, formats, strict=True)
         ],
     }
+    exported = ", ".join(f"{tuple(x.shape)} {x.dtype}" for x in model.examples or [])
+    hint = f" (it was exported with {exported.replace('torch.', '')})" if exported else ""
+    cure = f"check --input-dims{', --memory-format' * is_laid_out} and --input-type{hint}"
+    scope.enter_context(torch.no_grad())
     try:
-        with torch.no_grad():
-            if is_laid_out:
-                _lay_out_weights(torch, model, formats)
-            source = torch.Generator().manual_seed(0)
-            described = zip(shapes, dtypes, formats, strict=True)
-            tensors = [_random(torch, source, *each) for each in described]
-            yield _step(torch, model, tensors, device, args.include_transfers), facts
-    except Exception as error:  # guards raise AssertionError, and operators whatever they like
-        exported = ", ".join(f"{tuple(x.shape)} {x.dtype}" for x in model.examples or [])
-        hint = f" (it was exported with {exported.replace('torch.', '')})" if exported else ""
-        flags = ", --memory-format" * is_laid_out
-        raise CommandError(
-            f"{args.model} fails on {_describe_inputs(facts)}: {gist(error)}; "
-            f"check --input-dims{flags} and --input-type{hint}"
-        ) from error
+        if is_laid_out:
+            _lay_out_weights(torch, model, formats)
+        source = torch.Generator().manual_seed(0)
+        described = zip(shapes, dtypes, formats, strict=True)
+        tensors = [_random(torch, source, *each) for each in described]
+        return _step(torch, model, tensors, device, args.include_transfers), facts, cure
+    except Exception as error:  # operators raise whatever they like
+        raise _failure(error, facts, cure) from error
 
 
 def describe(facts: dict[str, Any]) -> str:
     threads = f", {facts['threads']} thread{'s' * (facts['threads'] != 1)}"
+    has_threads = facts["device"] == "cpu" and facts["threads"] is not None
     return printable(
-        f"{facts['kind']} model on {facts['device']}{threads * (facts['device'] == 'cpu')}"
+        f"{facts['kind']} model on {facts['device']}{threads * has_threads}"
         f"{', with transfers' * facts['include_transfers']}: {_describe_inputs(facts)}"
     )
 
@@ -124,17 +153,6 @@ def _exported_formats(torch: Any, model: Model, shapes: list[Shape]) -> list[str
 
 def _format(torch: Any, name: str) -> Any:
     return getattr(torch, "contiguous_format" if name == "contiguous" else name)
-
-
-def _check_fits(shapes: list[Shape], dtypes: list[Any]) -> None:
-    """The system would grant the memory, and kill the process when it is used."""
-    # Each is drawn as float32, and then cast.
-    needed = sum(math.prod(s) * (4 + d.itemsize) for s, d in zip(shapes, dtypes, strict=True))
-    if needed > memory_limit():
-        raise CommandError(
-            f"the inputs need {needed // 2**30:,} GiB and there are {memory_limit() // 2**30:,}; "
-            "give smaller --input-dims"
-        )
 
 
 def _random(torch: Any, source: Any, shape: Shape, dtype: Any, memory_format: str) -> Any:

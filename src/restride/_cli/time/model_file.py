@@ -1,10 +1,13 @@
-"""Opens a torch.export or TorchScript file, told apart by content."""
+"""Tells model files apart by content, and opens those of torch.export and TorchScript."""
 
+import importlib
 import logging
 import math
+import re
 import warnings
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, BinaryIO, NamedTuple
 
 from restride._cli.terminal import CommandError
@@ -15,6 +18,8 @@ _OTHER_FILES = {
     b"PK": "a damaged or unfinished archive; copy it again",
     b"\x80": f"a pickle, not an exported model; {_HOW_TO_SAVE}",
 }
+_ONNX_START = re.compile(rb"\x08[\x01-\x3f][\x12\x1a\x22\x28\x32\x3a]")  # a version, and a field
+_UNKNOWN_CLASS = re.compile(r"Deserializing ([\w.]+)\.\w+ in pytree is not registered")
 
 
 class Model(NamedTuple):
@@ -34,6 +39,8 @@ def identify(path: str) -> str:
             start = file.read(32)
     except OSError as error:
         raise CommandError(f"cannot read {path}: {error.strerror}; check the path") from error
+    if names is None and _ONNX_START.match(start):
+        return "ONNX"
     if names is None:
         known = (what for magic, what in _OTHER_FILES.items() if start.startswith(magic))
         raise CommandError(f"{path} is {next(known, f'no PyTorch model; {_HOW_TO_SAVE}')}")
@@ -63,12 +70,14 @@ def load(torch: Any, path: str, kind: str, device: Any) -> Model:
     try:
         with open(path, "rb") as file, warnings.catch_warnings(action="ignore"):
             return (_load_script if kind == "TorchScript" else _load_export)(torch, file, device)
+    except CommandError:
+        raise
     except NotImplementedError as error:
         raise CommandError(f"cannot run {path}: {gist(error)}; time it as a statement") from error
     except Exception as error:  # each of its readers has its own
         raise CommandError(
-            f"PyTorch {torch.__version__} cannot load {path} ({gist(error)}); copy it again, or "
-            "save it with this release"
+            f"PyTorch {torch.__version__} cannot load {path} ({gist(error)}); copy it again, save "
+            "it with this release, or import what defines its operators with -s"
         ) from error
     finally:
         logging.disable(silenced)
@@ -91,7 +100,7 @@ def _load_export(torch: Any, file: BinaryIO, device: Any) -> Model:
     from torch.export.passes import move_to_device_pass
     from torch.utils import _pytree
 
-    program = move_to_device_pass(torch.export.load(file), device)
+    program = move_to_device_pass(_read_program(torch, file), device)
     # The placeholders describe the inputs even if the examples were left out of the file.
     kinds = [spec.kind.name for spec in program.graph_signature.input_specs]
     placeholders = program.graph.find_nodes(op="placeholder")
@@ -116,6 +125,52 @@ def _load_export(torch: Any, file: BinaryIO, device: Any) -> Model:
         return module(*args, **kwargs)
 
     return Model(module, examples, len(places), len(places), call)
+
+
+def _read_program(torch: Any, file: BinaryIO) -> Any:
+    """The classes of its inputs and results register themselves when their module is imported."""
+    from restride._api.convert import define_operator
+
+    define_operator()
+    imported = set()
+    while True:
+        file.seek(0)
+        try:
+            with _failures_logged() as logged:
+                return torch.export.load(file)
+        except Exception as error:
+            found = next(filter(None, map(_UNKNOWN_CLASS.search, [str(error), *logged])), None)
+            if found is None:
+                raise
+        try:
+            if found[1] in imported:
+                raise ImportError("it is not registered on import")
+            importlib.import_module(found[1])
+            imported.add(found[1])
+        except ImportError as error:
+            raise CommandError(
+                f"{file.name} needs a class of {found[1]} ({gist(error)}); install it, or register "
+                "the class with -s, as in -s 'import my_model'"
+            ) from error
+
+
+@contextmanager
+def _failures_logged() -> Iterator[list[str]]:
+    """`torch.export.load` logs the cause, tries an older format, and raises that one's error."""
+    logged: list[str] = []
+    logger, silenced = logging.getLogger("torch.export"), logging.root.manager.disable
+
+    def keep(record: logging.LogRecord) -> bool:
+        logged.append(f"{record.getMessage()} {record.exc_info and record.exc_info[1]}")
+        return False
+
+    logger.addFilter(keep)
+    logging.disable(logging.INFO)
+    try:
+        yield logged
+    finally:
+        logging.disable(silenced)
+        logger.removeFilter(keep)
 
 
 def _example(torch: Any, leaf: Any) -> Any:

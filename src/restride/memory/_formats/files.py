@@ -122,6 +122,8 @@ def _parse_json(text: str) -> object:
     try:
         return json.loads(text, strict=False)  # the profiler leaves control characters in names
     except json.JSONDecodeError as error:
+        if (events := torch_traces.find_memory_events(text)) is not None:
+            return events
         raise ValueError(
             f"line {error.lineno}: the JSON is damaged or cut short ({error.msg}); export it again"
         ) from None

@@ -4,6 +4,7 @@ import codecs
 import csv
 import io
 import itertools
+import operator
 import re
 from array import array
 from collections.abc import Callable, Iterator
@@ -101,7 +102,8 @@ def write_table(buffers: Buffers, offsets: Column | None) -> str:
     if (buffers.alignment != 1).any():
         columns["alignment"] = buffers.alignment.tolist()
     if buffers.gaps:
-        columns["gaps"] = [spell_gaps(buffers, row) for row in range(len(buffers))]
+        gaps = (spell_gaps(buffers, row) for row in range(len(buffers)))
+        columns["gaps"] = [f"'{text}" if text.startswith("-") else text for text in gaps]
     for name, column in {"hint": buffers.hint, "offset": buffers.offset}.items():
         if (column != NONE).any():
             columns[name] = [None if value == NONE else value for value in column.tolist()]
@@ -173,6 +175,8 @@ def _read_cells(
     """The known columns, and the line on which each row starts."""
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     width, id_place = len(header), places["id"]
+    # Only the known cells are kept: a spreadsheet may add thousands of empty columns.
+    known, reach = operator.itemgetter(*places.values()), max(places.values()) + 1
     flat: list[str] = []  # a million small lists would keep the garbage collector busy
     numbers = array("q")
     next_line = skipped + 1
@@ -188,14 +192,16 @@ def _read_cells(
                         f"line {line}: expected {width} cells but found {len(row)}; "
                         f"put quotes around a cell that holds {separator!r}"
                     )
-                row = (row + [""] * width)[:width]
-            flat += row
+            if len(row) < reach:
+                flat += [row[place] if place < len(row) else "" for place in places.values()]
+            else:
+                flat += known(row)
             numbers.append(line)
             if len(numbers) > MAX_BUFFERS:
                 check_count(len(numbers))
     except csv.Error as error:
         raise ValueError(f"line {next_line}: {error}; look for a stray quote") from None
-    return {name: flat[place::width] for name, place in places.items()}, numbers
+    return {name: flat[index :: len(places)] for index, name in enumerate(places)}, numbers
 
 
 def _ends_with_totals(cells: dict[str, list[str]]) -> bool:
@@ -264,7 +270,7 @@ def _integer(text: str) -> int:
 
 def _gaps(cell: str, end_shift: int, where: str) -> list[tuple[int, ...]]:
     gaps: list[tuple[int, ...]] = []
-    for text in cell.split():
+    for text in cell.lstrip().removeprefix("'").split():
         match = _GAP.fullmatch(text)
         if match is None:
             raise ValueError(

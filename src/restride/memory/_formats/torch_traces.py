@@ -1,6 +1,8 @@
 """Buffers from PyTorch's profiler traces and CUDA memory snapshots. Time counts their events."""
 
+import json
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +14,24 @@ from restride.memory._formats.pickles import plain_values
 _Events = list[tuple[int, int]]
 
 _DEVICE_TYPES = {0: "cpu", 1: "cuda", 6: "hip", 12: "xpu", 13: "mps"}  # c10::DeviceType
+_MEMORY_EVENT = re.compile(r'"name":\s*"\[memory\]"')
 _CPU_ALIGNMENT, _GPU_ALIGNMENT = 64, 512  # what PyTorch's own allocators give
+
+
+def find_memory_events(text: str) -> list[Any] | None:
+    """In a whole trace that is not JSON, as PyTorch escapes no quote or backslash in a name."""
+    closing = text[text.rfind('"ph"') :]
+    is_whole = re.search(r"\}\s*\]", closing) and closing.rstrip().endswith("}")
+    if '"traceEvents"' not in text or not is_whole:
+        return None
+    events, decoder, end = [], json.JSONDecoder(strict=False), 0
+    for name in _MEMORY_EVENT.finditer(text):
+        try:
+            event, end = decoder.raw_decode(text, text.rindex("{", end, name.start()))
+        except (ValueError, RecursionError):
+            return None
+        events.append(event)
+    return events
 
 
 def read_profile(events: list[Any], device: str | None) -> Buffers:
@@ -71,7 +90,42 @@ def read_snapshot(data: bytes, device: str | None) -> Buffers:
         raise ValueError(
             "it has no allocations; call torch.cuda.memory._record_memory_history() before the step"
         )
+    device = _choose(by_device, device)
+    index = int(device.partition(":")[2])
+    if older := _older_bytes(traces[index], snapshot.get("segments"), index, len(data)):
+        warn_caller(
+            f"{older:,} bytes on {device} were allocated before the snapshot's history begins, so "
+            "they are not in the trace; add them to the plan's height, or record from the start",
+            UserWarning,
+        )
     return _pair(by_device, device)
+
+
+def _older_bytes(entries: Any, segments: Any, device: int, room: int) -> int:
+    """Of the blocks that are freed without an allocation, or are still in use without one."""
+    live, total = set(), 0
+    try:
+        for entry in entries:
+            if entry["action"] == "alloc":
+                live.add(int(entry["addr"]))
+            elif entry["action"] == "free_completed" and int(entry["addr"]) in live:
+                live.remove(int(entry["addr"]))
+            elif entry["action"] == "free_completed":
+                total += int(entry.get("size", 0))
+        for segment in segments or ():
+            address = int(segment.get("address", 0))
+            if (room := room - len(segment["blocks"])) < 0:
+                raise ValueError
+            for block in segment["blocks"] if segment.get("device", 0) == device else ():
+                address = int(block.get("address", address))
+                if block["state"] != "inactive" and address not in live:
+                    total += int(block.get("requested_size", block["size"]))
+                address += int(block["size"])
+    except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
+        raise ValueError(
+            "segments: expected blocks with a size and a state; dump the snapshot again"
+        ) from None
+    return total
 
 
 def _snapshot_events(entries: Any) -> _Events:

@@ -3,6 +3,8 @@
 import collections
 import dataclasses
 import functools
+import runpy
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -195,3 +197,14 @@ def test_a_workers_batch_is_made_in_shared_memory_and_arrives_there(kind):
         assert type(batch["image"]) is type(wanted["image"])
         assert (was_shared, is_in_shared_memory(batch["label"])) == (True, True)
         assert (array.tolist(), tensor.numpy().tolist()) == ([0, 1, 2], [1, 2])
+
+
+@pytest.mark.slow
+def test_the_training_example_reaches_pytorchs_loss_and_would_notice_another(monkeypatch, capsys):
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples/training.py"))
+    flags = ["--photos", "128", "--epochs", "2", "--device", str(opencl_devices()[0])]
+    example["main"](flags)
+    assert "match bit for bit" in capsys.readouterr().out
+    monkeypatch.setattr(rs, "to", functools.partial(rs.to, dtype="bfloat16"))
+    with pytest.raises(SystemExit, match="differ"):
+        example["main"](flags)

@@ -233,9 +233,9 @@ class _Stacker(NamedTuple):
             rows = _read_lists(items, path)
             items = rows if options.dtype is not None else list(map(self.framework.narrowed, rows))
         if self.is_plain:
-            if not self.is_shared:
+            if not self.is_shared and self.framework.is_made_natively:
                 stacked = stack_if_plain(items, *options, self.framework.kind)
-            elif getattr(items[0], "nbytes", 0) < _SMALL_ITEM_BYTES:
+            elif not self.is_shared or getattr(items[0], "nbytes", 0) < _SMALL_ITEM_BYTES:
                 stacked = stack_if_plain(items, *options, "numpy")
             else:
                 stacked = None
@@ -303,6 +303,7 @@ class _Stacker(NamedTuple):
     def _export_new(self, array: Any) -> Any:
         if self.framework is NUMPY or passes_through(array.dtype, self.framework):
             return array
+        check_kind(self.framework.kind, CPU, "stack")
         self.framework.check_dtype(array.dtype, "stack")
         return self.framework.wrap_new(array, "stack")
 

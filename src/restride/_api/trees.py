@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from restride._api.any_array import read_pair
 from restride._api.native import blocks_on_host
 from restride._copy.aliases import find_ties, identity_of
@@ -33,6 +35,7 @@ from restride._interop.containers import hides_arrays, open_node, warn_of_hidden
 from restride._interop.frameworks import dynamo
 from restride._interop.frameworks.adapter import Framework
 from restride._interop.frameworks.registry import (
+    FRAMEWORKS,
     NUMPY,
     Kind,
     check_kind,
@@ -43,7 +46,7 @@ from restride._interop.frameworks.registry import (
 from restride._interop.ndarray import as_tensor
 from restride._interop.readers import is_array, read
 from restride._interop.request import Request
-from restride._runtime.device import CPU, Device, DeviceLike, usable_device
+from restride._runtime.device import CPU, HOST_TYPE, Device, DeviceLike, usable_device
 from restride._runtime.event import Event
 from restride._runtime.stream import Stream
 from restride._tensor import Tensor
@@ -66,7 +69,6 @@ def to(
 ) -> Any:
     """The same tree with a new Tensor for each array, on `device` or else beside the array.
 
-    >>> import numpy as np
     >>> moved = to({"weight": np.ones((2, 3)), "steps": np.array(7), "name": "head"}, None, "f2")
     >>> moved["weight"].dtype, moved["steps"].item(), moved["name"]
     (dtype('float16'), 7, 'head')
@@ -98,7 +100,29 @@ def to(
 
 def to_on_host(tree: Any, dtype: Any, saturate: Any, kind: Any, keep: Any) -> Any:
     """The whole of a blocking `to`, for a plain tree of host arrays. Otherwise None."""
-    return to_if_plain(tree, dtype, saturate, kind, keep)
+    framework = FRAMEWORKS.get(kind) if type(kind) is str else None
+    if framework is None or framework.is_made_natively:
+        return to_if_plain(tree, dtype, saturate, kind, keep)
+    if not framework.can_hold(HOST_TYPE):
+        return None
+    arrays = to_if_plain(tree, dtype, saturate, "numpy", keep)
+    try:
+        return None if arrays is None else _handed_over(arrays, framework)
+    except TypeError:
+        return None  # the general path lets text through, and names any other leaf
+
+
+def _handed_over(node: Any, framework: Framework) -> Any:
+    """For what `to_if_plain` has made, whose dicts and lists are new."""
+    if type(node) is np.ndarray:
+        framework.check_dtype(node.dtype, "to")
+        return framework.wrap_new(node, "to")
+    if isinstance(node, dict):
+        for key, part in node.items():
+            node[key] = _handed_over(part, framework)
+    elif type(node) in (list, tuple):
+        return type(node)([_handed_over(part, framework) for part in node])
+    return node
 
 
 class Moved(NamedTuple):

@@ -35,6 +35,7 @@ class Framework(Adapter):
     title: str  # its name in messages
     device_types: tuple[int | None, ...] = (dlpack.HOST,)  # DLPack's, for where its arrays can be
     needs_c_order = False  # then `convert` ignores `order`
+    is_made_natively = False  # the native path makes its arrays, and takes its `kind`
     has_byte_orders = False  # or else a copy for it gets the machine's order
 
     # What it can hold

@@ -1,5 +1,6 @@
 """JAX arrays."""
 
+import functools
 import itertools
 import sys
 from collections.abc import Callable
@@ -7,13 +8,14 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import NDArray
 
 from restride._backends.cuda.handles import LEGACY_STREAM, stream_of
 from restride._core import _native
 from restride._core._native import TensorBase
 from restride._core.cast import cast_options
 from restride._core.dtypes import DType, as_dtype
-from restride._core.layout import memory_order, normalize_axes
+from restride._core.layout import Shape, memory_order, normalize_axes
 from restride._core.tree import Opened
 from restride._core.views import is_dense
 from restride._interop.frameworks.adapter import Framework, key_of
@@ -60,10 +62,7 @@ class Jax(Framework):
         return _native.make_tensor(tensor._storage, *layout, True)
 
     def has_dtype(self, dtype: DType) -> bool:
-        import jax
-
-        is_number = dlpack.can_name(dtype) or _is_narrow(dtype)
-        return is_number and dtype.isnative and hasattr(jax.numpy, dtype.name)
+        return _has_dtype(dtype)
 
     def check_dtype(self, dtype: DType, operation: str) -> None:
         super().check_dtype(dtype, operation)
@@ -103,6 +102,10 @@ class Jax(Framework):
             return _wrap_on_host(tensor, beside)
         return _wrap_on_gpu(tensor, operation)
 
+    def wrap_new(self, array: NDArray[Any], operation: str, beside: Any = None) -> Any:
+        dense = array if array.flags.c_contiguous else np.ascontiguousarray(array)
+        return _put(dense, *_place_beside(beside))
+
     def is_watched(self, x: Any) -> bool:
         return isinstance(x, sys.modules["jax"].core.Tracer)
 
@@ -136,26 +139,56 @@ def _check_is_numeric(x: Any, request: Request) -> None:
         )
 
 
+@functools.lru_cache(64)
+def _has_dtype(dtype: DType) -> bool:
+    import jax
+
+    is_number = dlpack.can_name(dtype) or _is_narrow(dtype)
+    return is_number and dtype.isnative and hasattr(jax.numpy, dtype.name)
+
+
 def _is_narrow(dtype: DType) -> bool:
     """Under 8 bits: padded to a byte by ml_dtypes, and packed by JAX."""
     return dtype.itemsize == 1 and hasattr(ml_dtypes, dtype.name) and not dlpack.can_name(dtype)
 
 
 def _wrap_on_host(tensor: TensorBase, beside: Any) -> Any:
-    """Placed as the JAX array `beside` is, or on the CPU."""
     import jax
 
-    if isinstance(beside, jax.core.Tracer):
-        beside = None
-    device = None if beside is None else next(iter(beside.devices()))
-    if device is None or device.platform != "cpu":
-        device, beside = jax.local_devices(backend="cpu")[0], None
-    is_committed = beside is not None and beside.committed
+    device, is_committed = _place_beside(beside)
     array = _native.to_ndarray(tensor, False)
     if not array.flags.c_contiguous:  # only DLPack shares other orders, and it always commits
         return jax.numpy.from_dlpack(dlpack.Producer(tensor), device=device)
-    with jax.default_device(device):
-        return jax.device_put(array, device if is_committed else None, may_alias=True)
+    return _put(array, device, is_committed)
+
+
+def _place_beside(x: Any) -> tuple[Any, bool]:
+    """The CPU device of a JAX array, or else the first, and whether to commit to it."""
+    import jax
+
+    if x is not None and not isinstance(x, jax.core.Tracer):
+        device = next(iter(x.sharding.device_set))
+        if device.platform == "cpu":
+            return device, x.committed
+    return jax.local_devices(backend="cpu")[0], False
+
+
+def _put(array: NDArray[Any], device: Any, is_committed: bool) -> Any:
+    """Shares it if it is aligned."""
+    import jax
+
+    try:  # what `device_put` comes to, at a tenth of its cost. It is not public.
+        put = sys.modules["jax._src.interpreters.pxla"].batched_device_put
+        return put(*_described(array.shape, array.dtype, device), [array], [device], is_committed)
+    except (KeyError, AttributeError, TypeError):
+        with jax.default_device(device):
+            return jax.device_put(array, device if is_committed else None, may_alias=True)
+
+
+@functools.lru_cache(256)
+def _described(shape: Shape, dtype: DType, device: Any) -> tuple[Any, Any]:
+    jax = sys.modules["jax"]
+    return jax.core.ShapedArray(shape, dtype), jax.sharding.SingleDeviceSharding(device)
 
 
 def _wrap_on_gpu(tensor: TensorBase, operation: str) -> Any:

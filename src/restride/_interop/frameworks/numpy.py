@@ -18,7 +18,7 @@ class NumPy(Framework):
 
     kind, title = "numpy", "NumPy"
     class_names = ("numpy.ndarray",)
-    has_byte_orders = True
+    has_byte_orders = is_made_natively = True
     read = staticmethod(ndarray.read)
 
     def has_dtype(self, dtype: DType) -> bool:

@@ -28,6 +28,7 @@ class PyTorch(Framework):
     kind, title = "torch", "PyTorch"
     class_names = ("torch.Tensor",)
     device_types = (dlpack.HOST, dlpack.CUDA)
+    is_made_natively = True
 
     def read(self, x: Any, request: Request) -> TensorBase:
         core = sys.modules["torch"]._C

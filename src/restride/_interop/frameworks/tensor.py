@@ -11,7 +11,7 @@ from restride._interop.request import Request
 class Restride(Framework):
     kind, title = "tensor", "Restride"
     class_names = ("restride.TensorBase",)
-    has_byte_orders = True
+    has_byte_orders = is_made_natively = True
 
     def read(self, x: TensorBase, request: Request) -> TensorBase:
         return x

@@ -54,7 +54,7 @@ PyObject* unguarded_ndarray(PyObject*, PyObject* object) {
   if (!PyObject_TypeCheck(object, tensor_base) || !dlpack::is_host(tensor->storage->device_type)) {
     return PyErr_Format(PyExc_TypeError, "expected a tensor in host memory");
   }
-  return array_over(tensor, !tensor->is_readonly, Py_NewRef(object));
+  return unguarded_array(tensor);
 }
 
 // An array that we exported goes back to its storage, so round trips build no chain of owners.
@@ -83,6 +83,10 @@ PyObject* from_ndarray(PyObject*, PyObject* object) {
 }
 
 }  // namespace
+
+PyObject* unguarded_array(Tensor* tensor) {
+  return array_over(tensor, !tensor->is_readonly, Py_NewRef(as_object(tensor)));
+}
 
 // The buffer belongs to an exported array, so releasing it ends the export.
 static bool ends_in_padding(PyArray_Descr* dtype) {

@@ -41,6 +41,9 @@ const char* find_fault(const Layout& layout, std::uintptr_t address);
 // The layout must be sound. Takes over the reference to `storage`, and passes a null one on.
 PyObject* new_tensor(Storage* storage, const Layout& layout);
 
+// Neither waits nor counts as an export. The tensor must be on the host.
+PyObject* unguarded_array(Tensor* tensor);
+
 // The buffer protocol, in ndarray.cpp.
 int get_buffer(Tensor* tensor, Py_buffer* buffer, int flags);
 

@@ -85,6 +85,10 @@ bool fits(PyObject* number, ElementType type) {
   if (!PyFloat_CheckExact(number) && !(PyLong_CheckExact(number) && read_integer(number, whole))) {
     return false;
   }
+  if (type.scalar == Scalar::Int4 || type.scalar == Scalar::Uint4) {
+    const int least = type.scalar == Scalar::Int4 ? -8 : 0;
+    return PyLong_CheckExact(number) && whole >= least && whole < least + 16;
+  }
   if (type.scalar >= Scalar::Float32) return type.scalar != Scalar::Bytes;
   if (type.scalar == Scalar::Bool || PyFloat_CheckExact(number)) return false;
   const bool is_signed = PyDataType_ISSIGNED(dtype_of(type.scalar));

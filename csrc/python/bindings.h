@@ -19,6 +19,7 @@ void bind_trees(nb::module_& module);
 void bind_quantize(nb::module_& module);
 void bind_host_pool(nb::module_& module);
 void bind_block_cache(nb::module_& module);
+void bind_turns(nb::module_& module);
 void bind_loan(nb::module_& module);
 void bind_replay(nb::module_& module);
 void bind_interop(nb::module_& module);

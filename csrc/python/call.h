@@ -29,7 +29,11 @@ class Call {
     return more_.emplace_back(object);
   }
 
+  // The key must be kept.
+  void remove_at_end(PyObject* dict, PyObject* key) { dict_ = dict, key_ = key; }
+
   void end() {
+    if (dict_) PyDict_DelItem(dict_, key_);
     for (; !more_.empty(); more_.pop_back()) Py_DECREF(more_.back());
     while (count_) Py_DECREF(few_[--count_]);
   }
@@ -39,6 +43,7 @@ class Call {
  private:
   static constexpr int kFew = 8;
   int count_ = 0;
+  PyObject *dict_ = nullptr, *key_ = nullptr;
   PyObject* few_[kFew];
   std::vector<PyObject*> more_;
 };

@@ -2,6 +2,7 @@
 // valid. They decline all others before they write, and Python then does the work or says why not.
 #include "python/arguments.h"
 #include "python/pytorch.h"
+#include "python/turn.h"
 
 namespace restride::python {
 namespace {
@@ -21,7 +22,9 @@ bool transpose(Operand& array, PyObject* axes) {
 }
 
 PyObject* convert_if_plain(PyObject* const* args, Call& call) {
-  PyObject *const x = args[0], *const dtype = args[1], *const permutation = args[2];
+  PyObject *x = args[0], *nothing = nullptr, *const dtype = args[1], *const permutation = args[2];
+  const bool gives_tensor = is_tensor(x);
+  if (gives_tensor && !take_turn(nothing, x, call)) return nullptr;
   Operand src, dst;
   CastOptions options;
   int order[NPY_MAXDIMS];
@@ -30,7 +33,7 @@ PyObject* convert_if_plain(PyObject* const* args, Call& call) {
       !read_order(args[3], src, order)) {
     return nullptr;
   }
-  const Kind kind = src.is_torch ? Kind::Torch : Kind::NumPy;
+  const Kind kind = gives_tensor ? Kind::Tensor : src.is_torch ? Kind::Torch : Kind::NumPy;
   dst.dtype = src.dtype, dst.type = src.type, dst.ndim = src.ndim;
   for (int i = 0; i < src.ndim; ++i) dst.shape[i] = src.shape[i];
   if ((dtype != Py_None && !read_dtype(dtype, dst)) || !can_make(kind, dst.type, call) ||
@@ -99,11 +102,20 @@ bool copy_if_plain(PyObject* const* args, Call& call) {
   return true;
 }
 
+// For a blocking call in which either side is a Tensor.
+bool copy_tensor_if_plain(PyObject* const* args, Call& call) {
+  if (!is_tensor(args[0]) && !is_tensor(args[1])) return false;
+  PyObject* unwrapped[7];
+  std::copy_n(args, std::size(unwrapped), unwrapped);
+  return take_turn(unwrapped[0], unwrapped[1], call) && copy_if_plain(unwrapped, call);
+}
+
 }  // namespace
 
 void bind_convert(nb::module_& module) {
   add_function<convert_if_plain, 8>(module, "convert_if_plain");
   add_function<copy_if_plain, 7>(module, "copy_if_plain");
+  add_function<copy_tensor_if_plain, 7>(module, "copy_tensor_if_plain");
 }
 
 }  // namespace restride::python

@@ -14,6 +14,7 @@ NB_MODULE(_native, module) {
   bind_quantize(module);
   bind_host_pool(module);
   bind_block_cache(module);
+  bind_turns(module);
   bind_loan(module);
   bind_replay(module);
   bind_interop(module);

@@ -33,6 +33,24 @@ PyObject* new_ndarray(Operand& array) {
   return result;
 }
 
+// Its owner is a new NumPy array with that layout, as after `adopt` in Python.
+interop::Storage* new_storage_for(Operand& array) {
+  static PyObject* const is_foreign = PyUnicode_InternFromString("is_foreign");
+  static PyObject* const nbytes = PyUnicode_InternFromString("nbytes");
+  PyObject* const owner = new_ndarray(array);
+  if (!owner) return nullptr;
+  interop::Storage* storage =
+      interop::new_storage(reinterpret_cast<std::uintptr_t>(array.data), owner, dlpack::kCpu, 0);
+  Py_DECREF(owner);
+  PyObject* const size = storage ? PyLong_FromSsize_t(array.nbytes()) : nullptr;
+  if (!size || PyObject_SetAttr(interop::as_object(storage), is_foreign, Py_False) < 0 ||
+      PyObject_SetAttr(interop::as_object(storage), nbytes, size) < 0) {
+    Py_CLEAR(storage);
+  }
+  Py_XDECREF(size);
+  return storage ? storage : throw Raised();
+}
+
 }  // namespace
 
 bool can_make(Kind kind, ElementType type, Call& call) {
@@ -42,32 +60,18 @@ bool can_make(Kind kind, ElementType type, Call& call) {
 PyObject* new_result(Kind kind, Operand& array) {
   if (kind == Kind::NumPy) return new_ndarray(array);
   if (kind == Kind::Torch) return pytorch::new_tensor(array);
-  interop::Storage* const storage = new_private_storage(array.nbytes());
+  interop::Storage* const storage = new_storage_for(array);
   if (!storage) return nullptr;
   PyObject* const tensor = new_tensor_in(storage, 0, array);
   Py_DECREF(storage);
   return tensor;
 }
 
-// As `adopt` does in Python.
 interop::Storage* new_private_storage(Size bytes) {
-  static PyObject* const is_foreign = PyUnicode_InternFromString("is_foreign");
-  static PyObject* const nbytes = PyUnicode_InternFromString("nbytes");
   Operand flat;
   flat.dtype = dtype_of(Scalar::Uint8), flat.type = element_type_of(flat.dtype);
   flat.ndim = 1, flat.shape[0] = bytes, flat.strides[0] = 1;
-  PyObject* const owner = new_ndarray(flat);
-  if (!owner) return nullptr;
-  interop::Storage* storage =
-      interop::new_storage(reinterpret_cast<std::uintptr_t>(flat.data), owner, dlpack::kCpu, 0);
-  Py_DECREF(owner);
-  PyObject* const size = storage ? PyLong_FromSsize_t(bytes) : nullptr;
-  if (!size || PyObject_SetAttr(interop::as_object(storage), is_foreign, Py_False) < 0 ||
-      PyObject_SetAttr(interop::as_object(storage), nbytes, size) < 0) {
-    Py_CLEAR(storage);
-  }
-  Py_XDECREF(size);
-  return storage ? storage : throw Raised();
+  return new_storage_for(flat);
 }
 
 PyObject* new_tensor_in(interop::Storage* storage, Size offset, Operand& array) {

@@ -21,7 +21,7 @@ from restride._core.views import is_dense, part_of, relaid, reshaped, transposed
 from restride._interop.ndarray import as_ndarray, as_tensor
 from restride._interop.protocols import array_interface, cuda_array_interface, dlpack
 from restride._runtime.device import CPU, Device, DeviceLike, usable_device
-from restride._runtime.stream import Stream
+from restride._runtime.stream import Stream, blocks_on_host
 
 
 @_native.register_class
@@ -109,6 +109,10 @@ class Tensor(TensorBase):
         The other options are those of `convert` and `copyto`. A non-blocking download lands in
         pinned memory, and whatever reads the result waits for it.
         """
+        if non_blocking is False and blocks_on_host(device, stream, non_blocking, borrow):
+            options = dtype, axes, order, scale, shift, saturate, rounding
+            if (plain := _native.convert_if_plain(self, *options)) is not None:
+                return as_result(plain)
         cast = read_cast("to", dtype, scale, shift, saturate, rounding)
         call = read_call("to", stream, non_blocking, borrow)
         if device is not None and (type(device) is not Device or device._listing is None):
@@ -149,7 +153,12 @@ class Tensor(TensorBase):
                 return _native.to_ndarray(self, True)
             except BufferError:
                 pass  # not on the host, which the long way explains
-        array: NDArray[Any] = export(self, "numpy", copy, "numpy")
+        plain = None
+        if copy is True:
+            plain = _native.convert_if_plain(self, None, None, "K", None, None, False, "trunc")
+        array: NDArray[Any] = (
+            plain._storage.owner if plain else export(self, "numpy", copy, "numpy")
+        )
         return array
 
     def torch(self, *, copy: bool | None = None) -> Any:

@@ -180,3 +180,14 @@ def test_lists_of_objects_and_records_keep_their_elements(items, dtype):
 def test_records_that_end_in_a_gap_reach_numpy():
     first = np.array([(1, 2), (3, 4)], "i4,i4")[["f0"]]
     assert np.asarray(rs.view(first))["f0"].tolist() == [1, 3]
+
+
+@pytest.mark.parametrize("dtype", ["int4", "uint4"])
+def test_four_bit_integers_take_numbers_as_other_integers_do(dtype):
+    dst = np.zeros(2, dtype)
+    rs.copyto(dst, 3)
+    with pytest.raises(TypeError, match="casting='same_kind' forbids"):
+        rs.copyto(dst, 1.5)
+    with pytest.raises(OverflowError, match=f"16 does not fit {dtype}"):
+        rs.copyto(dst, 16)
+    assert dst.tolist() == [3, 3]

@@ -95,7 +95,10 @@ def outcome(copyto, dtype, src, casting):
 
 def test_numbers_and_strict_rules_agree_with_the_general_path(general):
     edges = [
-        sign * 2**bits + step for bits in (7, 8, 31, 63) for sign in (1, -1) for step in (0, -1)
+        sign * 2**bits + step
+        for bits in (3, 4, 7, 8, 31, 63)
+        for sign in (1, -1)
+        for step in (0, -1)
     ]
     arrays = [np.ones((1, 1, 3), dtype) for dtype in ("<i2", ">i2", "f4")]
     sources = [

@@ -5,6 +5,7 @@ from datetime import date, timedelta
 from numbers import Number
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -141,14 +142,18 @@ def _is_one_element(x: object, dtype: DType) -> bool:
 def _fits_kind(number: object, dtype: DType) -> bool:
     """As in NumPy, a Python number has a kind but no width."""
     kinds = {int: "iufVc", float: "fVc", complex: "c"}.get(type(number), "")
-    return is_engine_dtype(dtype) and dtype.kind in kinds
+    return is_engine_dtype(dtype) and ("i" if _is_integer(dtype) else dtype.kind) in kinds
+
+
+def _is_integer(dtype: DType) -> bool:
+    return "int" in dtype.name  # the kind of int4 is "V"
 
 
 def _number_for(number: Any, dtype: DType, saturate: bool) -> NDArray[Any]:
-    if dtype.kind not in "iu":
+    if not _is_integer(dtype):
         is_huge = isinstance(number, int) and not -(2**63) <= number < 2**64
         return np.asarray(float(number) if is_huge else number)
-    limits = np.iinfo(dtype)
+    limits = ml_dtypes.iinfo(dtype)
     clamped = min(max(number, limits.min), limits.max)
     if clamped != number and not saturate:
         raise OverflowError(

@@ -5,7 +5,12 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from restride._core._native import convert_if_plain, copy_if_plain, copy_tree_if_plain
+from restride._core._native import (
+    convert_if_plain,
+    copy_if_plain,
+    copy_tensor_if_plain,
+    copy_tree_if_plain,
+)
 from restride._core.cast import Casting, Rounding, check_casting
 from restride._core.layout import Order
 from restride._interop.frameworks import dynamo
@@ -87,6 +92,10 @@ def copyto(
     # Without `borrow`, even a non-blocking call has finished with such arrays when it returns.
     if stream is None and type(non_blocking) is bool and borrow is False:
         if copy_if_plain(dst, src, casting, saturate, rounding, scale, shift):
+            return DONE
+        if not non_blocking and copy_tensor_if_plain(
+            dst, src, casting, saturate, rounding, scale, shift
+        ):
             return DONE
         if copy_tree_if_plain(dst, src, casting, saturate, rounding, scale, shift):
             return DONE

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from restride._api.native import blocks_on_host
 from restride._api.samples import Column, columns_of, is_leaf
 from restride._api.trees import is_float, passes_through
 from restride._copy.allocation import allocate_result, check_plain_bytes
@@ -33,7 +32,7 @@ from restride._interop.protocols.dlpack import in_native_order
 from restride._interop.readers import read
 from restride._interop.request import ArrayOrTensor, Request
 from restride._runtime.device import CPU, Device, DeviceLike, usable_device
-from restride._runtime.stream import Stream
+from restride._runtime.stream import Stream, blocks_on_host
 from restride._tensor import Tensor
 
 _SMALL_ITEM_BYTES = 16 << 10  # to read one in Python takes as long as to copy it twice

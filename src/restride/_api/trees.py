@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from restride._api.any_array import read_pair
-from restride._api.native import blocks_on_host
 from restride._copy.aliases import find_ties, identity_of
 from restride._copy.allocation import check_plain_bytes
 from restride._copy.batch import copy_all, new_copies
@@ -48,7 +47,7 @@ from restride._interop.readers import is_array, read
 from restride._interop.request import Request
 from restride._runtime.device import CPU, HOST_TYPE, Device, DeviceLike, usable_device
 from restride._runtime.event import Event
-from restride._runtime.stream import Stream
+from restride._runtime.stream import Stream, blocks_on_host
 from restride._tensor import Tensor
 
 _LEAF = Request("to", "the array", is_source=True, may_copy=True)

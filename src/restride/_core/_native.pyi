@@ -35,6 +35,19 @@ def convert_if_plain(
 ) -> Any:
     """The whole of `convert`, if a glance shows that the call is valid. Otherwise None."""
 
+def set_turns(turns: dict[Any, Any], /) -> None: ...
+def copy_tensor_if_plain(
+    dst: object,
+    src: object,
+    casting: object,
+    saturate: object,
+    rounding: object,
+    scale: object,
+    shift: object,
+    /,
+) -> bool:
+    """`copy_if_plain` for a blocking call with a host Tensor that no other work uses."""
+
 def copy_if_plain(
     dst: object,
     src: object,

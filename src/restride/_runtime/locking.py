@@ -21,6 +21,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
+from restride._core import _native
 from restride._core._native import TensorBase
 
 _Parameters = ParamSpec("_Parameters")
@@ -93,6 +94,7 @@ os.register_at_fork(after_in_child=_lock.release)
 _Tensors: TypeAlias = Collection[TensorBase]
 # Each call's thread, and what it reads and writes, oldest first. Each change is one atomic step.
 _turns: dict[object, tuple[int, _Tensors, _Tensors]] = {}
+_native.set_turns(_turns)  # a native call on host Tensors takes its turn here too
 
 
 def in_turn(

@@ -70,6 +70,12 @@ def as_default(stream: Stream) -> Iterator[None]:
         del default_streams[threading.current_thread()]
 
 
+def blocks_on_host(device: object, stream: object, non_blocking: object, borrow: object) -> bool:
+    """Whether, given other libraries' host arrays, the call would be over when it returns."""
+    is_host = device is None or device is CPU or (type(device) is str and device == "cpu")
+    return is_host and stream is None and type(non_blocking) is bool and borrow is False
+
+
 def queue_of(stream: object, devices: tuple[Device, ...], operation: str) -> CommandQueue:
     """The queue of a `stream=` argument, which must belong to one of `devices`."""
     if not isinstance(stream, Stream):

@@ -15,7 +15,7 @@ from restride._copy.description import read_cast as read_cast
 from restride._copy.export import hand_over
 from restride._copy.run import issue, run, with_queue
 from restride._copy.single import copy_into, describe_new, new_copy
-from restride._core._native import TensorBase
+from restride._core._native import TensorBase, convert_if_plain
 from restride._core.cast import Cast
 from restride._core.dtypes import DType, is_engine_dtype
 from restride._core.layout import Order, Shape, dense_strides, memory_order, normalize_axes
@@ -40,6 +40,11 @@ def convert(unwatched: Callable[..., Any], x: Any, *arguments: Any) -> Any:
     """`unwatched` is the whole call, for an operator to run. It has `convert_now`'s arguments."""
     if (framework := framework_of(x)).is_watched(x):
         return framework.convert_watched(unwatched, x, *arguments)
+    is_in_c_order = type(order := arguments[2]) is str and order == "C"
+    view = framework.native_view(x) if is_in_c_order and not framework.is_made_natively else None
+    if view is not None and (result := convert_if_plain(view, *arguments)) is not None:
+        framework.check_dtype(result.dtype, "convert")
+        return framework.wrap_new(result, "convert", x)
     return convert_now(x, *arguments)
 
 

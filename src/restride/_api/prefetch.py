@@ -27,7 +27,7 @@ from restride._runtime.stream import Stream, as_default
 
 _PATIENCE = 10.0  # seconds. A loader may never return, and must not hang a `break` for ever.
 _QUICK_SECONDS = 250e-6  # a load this short costs the consumer less than sharing the GIL does
-_ENOUGH_LOADS = 8  # quick ones in a row
+_ENOUGH_LOADS = 8  # quick ones
 
 _feeders: set["weakref.ref[_Feeder]"] = set()  # a WeakSet's callback would swallow Ctrl-C
 
@@ -108,7 +108,8 @@ class _Feeder:
         self._ready: SimpleQueue[Any] = SimpleQueue()
         self._orders: SimpleQueue[None] = SimpleQueue()  # one for each batch to load
         self._ordered = 0  # and not yet taken. The thread is idle while this is 0.
-        self._pace, self._quick_loads = _Pace.AHEAD, 0
+        self._pace, self._quick_loads, self._enough = _Pace.AHEAD, 0, _ENOUGH_LOADS
+        self._usual_seconds = 0.0
         self._may_inline = device is CPU and transform is None
         self._draws: _Draws | None = _Draws()
         self._context = contextvars.copy_context()
@@ -154,10 +155,10 @@ class _Feeder:
         if batch is _FINISHED or self._is_stopped:
             return _FINISHED
         batch = self._upload(batch)
-        if time.perf_counter() - start < _QUICK_SECONDS:
-            self._quick_loads = min(self._quick_loads + 1, _ENOUGH_LOADS)
-        else:
-            self._quick_loads = max(self._quick_loads - _ENOUGH_LOADS // 2, 0)
+        seconds = time.perf_counter() - start
+        # On the thread, a load may include a wait for the GIL. So only the quick ones tell.
+        self._quick_loads += seconds < _QUICK_SECONDS
+        self._usual_seconds += (seconds - self._usual_seconds) / 16
         return batch
 
     def _upload(self, batch: Any) -> Any:
@@ -182,8 +183,9 @@ class _Feeder:
             batch = self._take_from_thread()
         else:
             batch = self._context.run(self._load)
-            if not self._quick_loads:
-                self._pace = _Pace.AHEAD
+            if self._usual_seconds > 2 * _QUICK_SECONDS:
+                # Each return makes the next try rarer.
+                self._pace, self._quick_loads, self._enough = _Pace.AHEAD, 0, 2 * self._enough
                 self._order(self._depth)
         # On the consumer's thread, whose current stream the framework orders after the upload.
         return batch.as_kind(self._kind, "prefetch") if type(batch) is Moved else batch
@@ -200,10 +202,12 @@ class _Feeder:
         if self._draws is not None and self._draws.shared:
             self._draws.warn()
             self._draws = None
-        if self._pace is _Pace.AHEAD and self._may_inline and self._quick_loads == _ENOUGH_LOADS:
+        if self._pace is _Pace.AHEAD and self._may_inline and self._quick_loads >= self._enough:
             self._pace = _Pace.INLINE
-        if self._pace is _Pace.INLINE and not self._ordered and _needs_its_thread(self._batches):
-            self._pace, self._may_inline = _Pace.AHEAD, False
+        if self._pace is _Pace.INLINE and not self._ordered:
+            self._usual_seconds = 0.0
+            if _needs_its_thread(self._batches):
+                self._pace, self._may_inline = _Pace.AHEAD, False
         if self._pace is _Pace.AHEAD:
             self._order(self._depth)
         return batch

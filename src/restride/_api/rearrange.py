@@ -50,21 +50,25 @@ def rearrange(
     if dynamo.is_compiling():
         options = {"scale": scale, "shift": shift, "saturate": saturate, "rounding": rounding}
         return dynamo.run_eagerly(rearrange, x, pattern, dtype, **options, **lengths)
-    has_views = type(x) is np.ndarray
-    if not has_views:
+    view = x
+    if type(x) is not np.ndarray:
         if isinstance(x, list | tuple) and x and is_array(x[0]):
             x = stack(x, kind=framework_of(x[0]).kind)  # type: ignore[arg-type]
         if (framework := framework_of(x)).is_watched(x):
             options = {"scale": scale, "shift": shift, "saturate": saturate, "rounding": rounding}
             return convert(_by_einops(x, pattern, lengths), dtype, **options)
-        has_views = framework.has_views(x)
-    if has_views and type(scale) in _NUMBERS and type(shift) in _NUMBERS:
+        view = framework.native_view(x)
+    if view is not None and type(scale) in _NUMBERS and type(shift) in _NUMBERS:
         # To split an axis is always a view, and so is any shape of the dense result.
-        split, axes, shape = _plan_for(x.shape, pattern, lengths)
-        parts = x if split is None else x.reshape(split)
+        split, axes, shape = _plan_for(view.shape, pattern, lengths)
+        parts = view if split is None else view.reshape(split)
         result = convert_if_plain(parts, dtype, axes, "C", scale, shift, saturate, rounding)
         if result is not None:
-            return result if shape is None else result.reshape(shape)
+            result = result if shape is None else result.reshape(shape)
+            if view is x:
+                return result
+            framework.check_dtype(result.dtype, "rearrange")
+            return framework.wrap_new(result, "rearrange", x)
 
     cast = read_cast("rearrange", dtype, scale, shift, saturate, rounding)
     any_array.check_no_gradients(x, scale, shift, "rearrange")

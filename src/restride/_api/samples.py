@@ -7,7 +7,12 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from restride._core.tree import Opened, Path, check_depth, find_mismatch, parts_like, spelled
-from restride._interop.containers import hides_arrays, open_node, warn_of_hidden_arrays
+from restride._interop.containers import (
+    hides_arrays,
+    is_array_type,
+    open_node,
+    warn_of_hidden_arrays,
+)
 from restride._interop.readers import is_array
 
 _NUMBERS = (numbers.Number, np.bool_, np.number)
@@ -24,6 +29,8 @@ class Column(NamedTuple):
 
 def is_leaf(node: Any) -> bool:
     """A list of numbers, or of such lists, is an array."""
+    if type(node) in (dict, tuple):
+        return False
     if type(node) is list:
         for _ in range(64):  # it may hold itself
             if not node or type(node := node[0]) is not list:
@@ -80,6 +87,8 @@ def _sort_of(
 ) -> Literal["arrays", "numbers", "other"]:
     if kinds <= _PLAIN_NUMBERS:
         return "numbers"
+    if len(kinds) == 1 and type(nodes[0]) is not np.ndarray and is_array_type(type(nodes[0])):  # type: ignore[arg-type]
+        return "arrays"
     examples = {type(node): node for node in nodes}.values() if len(kinds) > 1 else nodes[:1]
     if all(map(_is_number, examples)):
         return "numbers"

@@ -1,5 +1,7 @@
 """`stack`: many arrays, or trees of them, into one batch."""
 
+import contextlib
+import functools
 import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,11 +19,11 @@ from restride._copy.export import hand_over
 from restride._copy.run import with_queue
 from restride._copy.single import copy_into, needs_numpy, new_copy
 from restride._core import _native
-from restride._core._native import TensorBase, copy_tree_if_plain, stack_if_plain
+from restride._core._native import TensorBase, copy_tree_if_plain, stack_if_plain, to_if_plain
 from restride._core.cast import NO_CAST, Cast, Rounding
 from restride._core.dtypes import DType, as_dtype, is_engine_dtype
 from restride._core.layout import Shape, normalize_axes
-from restride._core.tree import Path, flatten, naming_leaf, spelled
+from restride._core.tree import LEAF_ERRORS, Path, flatten, name_leaf, naming_leaf, spelled
 from restride._core.views import MOST_AXES, part_of, transposed
 from restride._interop.containers import open_node
 from restride._interop.frameworks import dynamo
@@ -35,7 +37,9 @@ from restride._runtime.device import CPU, Device, DeviceLike, usable_device
 from restride._runtime.stream import Stream, blocks_on_host
 from restride._tensor import Tensor
 
+_NUMBERS = (type(None), int, float)
 _SMALL_ITEM_BYTES = 16 << 10  # to read one in Python takes as long as to copy it twice
+_COPIED_BYTES = 64 << 10  # a native copy of so few is quicker than an export
 
 
 class _Options(NamedTuple):
@@ -104,7 +108,8 @@ def stack(
 
 
 def _listed(arrays: Any) -> list[Any]:
-    if not isinstance(arrays, Iterable) or isinstance(arrays, str | bytes | Mapping | set):
+    is_unordered = type(arrays) is not list and isinstance(arrays, str | bytes | Mapping | set)
+    if is_unordered or not hasattr(type(arrays), "__iter__"):
         raise TypeError(
             f"stack: arrays must be a sequence of arrays, not {type(arrays).__name__}; pass a list"
         )
@@ -116,7 +121,7 @@ def _listed(arrays: Any) -> list[Any]:
 def _is_one_column(sample: Any, kind: Kind, pad: Any) -> bool:
     """Without `kind` and `pad`, whatever NumPy makes one array of is one: text, or a pair."""
     if kind is not None or pad is not None:
-        return is_leaf(sample) and not isinstance(sample, str | bytes | numbers.Number)
+        return False
     if is_leaf(sample):
         return True
     if not isinstance(sample, list | tuple):
@@ -200,20 +205,19 @@ class _Stacker(NamedTuple):
 
     def stack(self, columns: list[tuple[Column, _Options]]) -> list[Any]:
         results = [self._begin(column, options) for column, options in columns]
-        shared = [i for i, each in enumerate(results) if self.is_shared and self._can_share(each)]
+        shared = [i for i, x in enumerate(results) if self._can_share(x)] if self.is_shared else []
         if shared:
             for index, result in zip(
                 shared, self._share([results[i] for i in shared]), strict=True
             ):
                 results[index] = result
         for index, (column, options) in enumerate(columns):
-            with naming_leaf(column.path, "stack"):
-                if type(job := results[index]) is _Job:
-                    result = allocate_result(job.shape, job.dtype, (), job.to, job.origin, job.call)
-                    _fill(result, job)
-                    results[index] = self._export(result)
-                elif type(job) is np.ndarray and index not in shared:
-                    results[index] = self._export_new(job)
+            if type(results[index]) in (_Job, np.ndarray) and index not in shared:
+                try:
+                    results[index] = self._finish(results[index])
+                except LEAF_ERRORS as error:
+                    name_leaf(error, column.path, "stack")
+                    raise
             if column.holds == "arrays" and options.axes is None:
                 results[index] = self._in_subclass(results[index], column.items)
         return results
@@ -224,7 +228,7 @@ class _Stacker(NamedTuple):
         if holds == "other":
             return None if all(item is None for item in items) else list(items)
         if holds == "numbers":
-            numbers = self.framework.narrowed(read(items, _request(path, 0)))
+            numbers = self.framework.narrowed(_read_numbers(items, path, 0))
             if self.is_plain and options.dtype is options.scale is options.shift is None:
                 return numbers
             items = [numbers[index, ...] for index in range(len(numbers))]
@@ -232,14 +236,14 @@ class _Stacker(NamedTuple):
             rows = _read_lists(items, path)
             items = rows if options.dtype is not None else list(map(self.framework.narrowed, rows))
         if self.is_plain:
+            if self.pad is not None and (padded := _pad_rows(items, options, self.pad)) is not None:
+                return padded
             if not self.is_shared and self.framework.is_made_natively:
                 stacked = stack_if_plain(items, *options, self.framework.kind)
             elif not self.is_shared or getattr(items[0], "nbytes", 0) < _SMALL_ITEM_BYTES:
                 stacked = stack_if_plain(items, *options, "numpy")
             else:
                 stacked = None
-            if stacked is None and self.pad is not None:
-                stacked = _pad_rows(items, options, self.pad)
             if stacked is not None:
                 return stacked
         return self._describe(items, path, options)
@@ -295,16 +299,23 @@ class _Stacker(NamedTuple):
         send_by_reference(Tensor)
         return block.arrays if self.framework is NUMPY else list(map(as_operand, block.arrays))
 
-    def _export(self, result: TensorBase) -> Any:
-        is_text = passes_through(result.dtype, self.framework)
-        return hand_over(result, NUMPY if is_text else self.framework, "stack")
-
-    def _export_new(self, array: Any) -> Any:
-        if self.framework is NUMPY or passes_through(array.dtype, self.framework):
-            return array
-        check_kind(self.framework.kind, CPU, "stack")
-        self.framework.check_dtype(array.dtype, "stack")
-        return self.framework.wrap_new(array, "stack")
+    def _finish(self, begun: Any) -> Any:
+        framework = NUMPY if passes_through(begun.dtype, self.framework) else self.framework
+        if type(begun) is _Job:
+            result = allocate_result(
+                begun.shape, begun.dtype, (), begun.to, begun.origin, begun.call
+            )
+            _fill(result, begun)
+            return hand_over(result, framework, "stack")
+        if framework is NUMPY:
+            return begun
+        if begun.nbytes < _COPIED_BYTES and framework.is_made_natively:
+            copied = to_if_plain(begun, None, False, framework.kind, ())
+            if copied is not None:
+                return copied
+        check_kind(framework.kind, CPU, "stack")
+        framework.check_dtype(begun.dtype, "stack")
+        return framework.wrap_new(begun, "stack")
 
     def _in_subclass(self, result: Any, items: Sequence[Any]) -> Any:
         """If the items agree in their class and their attributes."""
@@ -319,9 +330,16 @@ class _Stacker(NamedTuple):
         return subclass(result) if agree else result
 
 
+def _read_numbers(values: Any, path: Path, index: int) -> Any:
+    if type(values) in (list, tuple) and set(map(type, values)) == {int}:
+        with contextlib.suppress(OverflowError):
+            return np.array(values, np.int64)
+    return read(values, _request(path, index))
+
+
 def _read_lists(lists: Sequence[Any], path: Path) -> list[Any]:
     """An empty list has no dtype of its own, and must not turn integers into floats."""
-    rows = [read(row, _request(path, index)) for index, row in enumerate(lists)]
+    rows = [_read_numbers(row, path, index) for index, row in enumerate(lists)]
     dtype = next((row.dtype for row in rows if row.nbytes), None)
     return [x if x.nbytes or dtype is None else np.empty(x.shape, dtype) for x in rows]
 
@@ -344,16 +362,14 @@ def _fill(result: TensorBase, job: _Job) -> None:
 
 def _pad_rows(items: Sequence[Any], options: _Options, pad: Any) -> Any:
     """Natively, for plain host arrays that differ in their first axis alone. Otherwise None."""
-    first = items[0]
-    if options.axes is not None or not all(
-        type(x) in (type(None), int, float) for x in options[2:4]
-    ):
+    first, is_number = items[0], _NUMBERS.__contains__
+    if options.axes is not None or not all(map(is_number, map(type, options[2:4]))):
         return None
     try:
         shapes = [item.shape for item in items]
         lengths, rest = [shape[0] for shape in shapes], tuple(first.shape[1:])
         is_even = set(map(len, shapes)) == {1} or all(shape[1:] == rest for shape in shapes)
-        if not is_even or len({item.dtype for item in items}) > 1:
+        if not is_even or len(set(lengths)) == 1 or len({item.dtype for item in items}) > 1:
             return None
         dtype = as_dtype(first.dtype if options.dtype is None else options.dtype, "stack")
         padding = _padding(pad, dtype)
@@ -362,7 +378,7 @@ def _pad_rows(items: Sequence[Any], options: _Options, pad: Any) -> Any:
     if not (is_engine_dtype(dtype) and dtype.isnative):
         return None
     result = _native.empty((len(items), max(lengths), *rest), dtype, ())
-    slots = [row[:length] for row, length in zip(result, lengths, strict=True)]
+    slots = [result[index, :length] for index, length in enumerate(lengths)]
     if math.prod(result.shape[1:]) * dtype.itemsize < _SMALL_ITEM_BYTES:
         result[...] = padding
     else:
@@ -372,6 +388,7 @@ def _pad_rows(items: Sequence[Any], options: _Options, pad: Any) -> Any:
     return result if copy_tree_if_plain(slots, list(items), "unsafe", *cast) else None
 
 
+@functools.lru_cache(64, typed=True)
 def _padding(pad: Any, dtype: DType) -> Any:
     """A float may be rounded, but no value may become another."""
     with np.errstate(all="ignore"):

@@ -37,7 +37,7 @@ def open_plain(node: Any) -> Opened | None:
     """Dicts, lists, tuples and their kin."""
     if not _is_branch_type(type(node)):  # type: ignore[arg-type]
         return None
-    if not isinstance(node, Mapping):
+    if type(node) in (list, tuple) or not (type(node) is dict or isinstance(node, Mapping)):
         parts = list(node)
         return Opened(range(len(parts)), parts, functools.partial(_sequence_like, node), False)
     items = dict(node.items())

@@ -23,7 +23,7 @@ _MOST_SEARCHED = 2000  # objects
 
 def open_node(node: Any) -> Opened | None:
     """Also dataclasses, and the classes registered with a framework that has been imported."""
-    if isinstance(node, dict | list | tuple | UserDict) or _is_leaf_type(type(node)):  # type: ignore[arg-type]
+    if _is_plain_type(type(node)):  # type: ignore[arg-type]
         return open_plain(node)
     for framework in FRAMEWORKS.values():
         if (opened := framework.open_node(node)) is not None:
@@ -40,12 +40,17 @@ def is_container(node: Any) -> bool:
 
 
 @functools.lru_cache(256)
-def _is_leaf_type(kind: type) -> bool:
-    return issubclass(kind, (*_VALUES, type)) or _is_array_type(kind)  # type: ignore[arg-type]
+def _is_plain_type(kind: type) -> bool:
+    return issubclass(kind, dict | list | tuple | UserDict) or _is_leaf_type(kind)  # type: ignore[arg-type]
 
 
 @functools.lru_cache(256)
-def _is_array_type(kind: type) -> bool:
+def _is_leaf_type(kind: type) -> bool:
+    return issubclass(kind, (*_VALUES, type)) or is_array_type(kind)  # type: ignore[arg-type]
+
+
+@functools.lru_cache(256)
+def is_array_type(kind: type) -> bool:
     """By the class alone, so that none of a stranger's code is run."""
     if issubclass(kind, _VALUES):
         return False
@@ -61,7 +66,7 @@ def hides_arrays(leaf: Any) -> bool:
         return False
     else:
         inside = [leaf]
-    return reaches(inside, lambda found: _is_array_type(type(found)))  # type: ignore[arg-type]
+    return reaches(inside, lambda found: is_array_type(type(found)))  # type: ignore[arg-type]
 
 
 def reaches(start: list[Any], is_wanted: Callable[[Any], bool]) -> bool:

@@ -72,9 +72,9 @@ class Framework(Adapter):
         """Whether sharing needs the promise of `copy=False`. Few have read-only arrays."""
         return tensor.readonly
 
-    def has_views(self, x: Any) -> bool:
-        """Whether `x.reshape` splits an axis without a copy, and quickly."""
-        return False
+    def native_view(self, x: Any) -> Any:
+        """x, or a NumPy view of it, if the native path may take that and its `reshape`."""
+        return None
 
     # Making its arrays
 

@@ -65,6 +65,8 @@ class Jax(Framework):
         return _has_dtype(dtype)
 
     def check_dtype(self, dtype: DType, operation: str) -> None:
+        if dtype.itemsize < 8 and _has_dtype(dtype):
+            return
         super().check_dtype(dtype, operation)
         if (narrowed := sys.modules["jax"].dtypes.canonicalize_dtype(dtype)) != dtype:
             raise TypeError(
@@ -101,6 +103,13 @@ class Jax(Framework):
         if tensor._storage.is_host:
             return _wrap_on_host(tensor, beside)
         return _wrap_on_gpu(tensor, operation)
+
+    def native_view(self, x: Any) -> Any:
+        try:
+            # Only one on a single CPU device has a buffer. `np.asarray` would copy others.
+            return np.asarray(memoryview(x))
+        except (BufferError, TypeError, ValueError, RuntimeError):
+            return None
 
     def wrap_new(self, array: NDArray[Any], operation: str, beside: Any = None) -> Any:
         dense = array if array.flags.c_contiguous else np.ascontiguousarray(array)
@@ -164,23 +173,27 @@ def _wrap_on_host(tensor: TensorBase, beside: Any) -> Any:
 
 def _place_beside(x: Any) -> tuple[Any, bool]:
     """The CPU device of a JAX array, or else the first, and whether to commit to it."""
-    import jax
-
-    if x is not None and not isinstance(x, jax.core.Tracer):
+    if x is not None and not isinstance(x, sys.modules["jax"].core.Tracer):
         device = next(iter(x.sharding.device_set))
         if device.platform == "cpu":
             return device, x.committed
-    return jax.local_devices(backend="cpu")[0], False
+    return _first_cpu(), False
+
+
+@functools.cache
+def _first_cpu() -> Any:
+    import jax
+
+    return jax.local_devices(backend="cpu")[0]
 
 
 def _put(array: NDArray[Any], device: Any, is_committed: bool) -> Any:
     """Shares it if it is aligned."""
-    import jax
-
     try:  # what `device_put` comes to, at a tenth of its cost. It is not public.
         put = sys.modules["jax._src.interpreters.pxla"].batched_device_put
         return put(*_described(array.shape, array.dtype, device), [array], [device], is_committed)
     except (KeyError, AttributeError, TypeError):
+        jax = sys.modules["jax"]
         with jax.default_device(device):
             return jax.device_put(array, device if is_committed else None, may_alias=True)
 

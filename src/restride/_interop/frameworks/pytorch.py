@@ -69,8 +69,8 @@ class PyTorch(Framework):
     def has_dtype(self, dtype: DType) -> bool:
         return _has_dtype(dtype)
 
-    def has_views(self, x: Any) -> bool:
-        return type(x) in _OWN_CLASSES and not (x.is_nested or x.is_sparse)
+    def native_view(self, x: Any) -> Any:
+        return x if type(x) in _OWN_CLASSES and not (x.is_nested or x.is_sparse) else None
 
     def wrap(self, tensor: TensorBase, operation: str, beside: Any = None) -> Any:
         import torch

@@ -76,6 +76,7 @@ def test_other_leaves_and_containers():
 def test_without_a_kind_what_numpy_reads_as_one_array_stays_one():
     for samples in ([(1, 2), (3, 4)], [(np.ones(2), [0, 1])] * 3, ["a", "bc"]):
         np.testing.assert_array_equal(rs.stack(samples).numpy(), np.stack(samples), strict=True)
+    assert rs.stack([[None, 1.0]], "f4").shape == (1, 2)
     assert [x.tolist() for x in rs.stack([(1, 2), (3, 4)], kind="numpy")] == [[1, 3], [2, 4]]
 
 
@@ -159,7 +160,7 @@ def test_token_rows_as_pad_sequence_gives_them():
         ({"b": 1}, {}, ValueError, r"arrays\[1\]\['a'\] is missing and arrays\[0\]\['b'\]"),
         ({"a": []}, {}, ValueError, r"arrays\[0\]\['a'\] has 1 items but arrays\[1\]\['a'\] has 0"),
         ({"a": [3]}, {}, ValueError, r"of type Sample but arrays\[1\]\['a'\]\[0\] of int"),
-        ({"a": [Sample(None)]}, {}, TypeError, r"arrays\[1\]\['a'\]\[0\].x must be an array"),
+        ({"a": [Sample(None)]}, {}, ValueError, r"arrays\[1\]\['a'\]\[0\].x of NoneType"),
         ({"a": [Sample(np.ones(2, "u1"))]}, {"axes": (0, 2, 1)}, ValueError, "no array in the"),
     ],
 )
@@ -208,3 +209,17 @@ def test_the_training_example_reaches_pytorchs_loss_and_would_notice_another(mon
     monkeypatch.setattr(rs, "to", functools.partial(rs.to, dtype="bfloat16"))
     with pytest.raises(SystemExit, match="differ"):
         example["main"](flags)
+
+
+@pytest.mark.parametrize("pair", [(1, "x"), ("x", {"b": np.ones(1)}), (None, 1), (1.5, (1, 2))])
+def test_leaves_of_different_sorts_are_refused(pair):
+    with pytest.raises(ValueError, match=r"arrays\[0\]\['a'\] is of type .* but arrays\[2\]"):
+        rs.stack([{"a": pair[0]}, {"a": pair[0]}, {"a": pair[1]}], kind="torch")
+
+
+def test_a_pad_may_be_rounded_but_not_overflow():
+    rows = [np.ones(2, "f2"), np.ones(1, "f2")]
+    for pad in (0.1, -np.inf, np.nan):
+        np.testing.assert_equal(rs.stack(rows, kind="numpy", pad=pad)[1, 1], np.float16(pad))
+    with pytest.raises(ValueError, match="which float16 cannot hold"):
+        rs.stack(rows, pad=-1e9)

@@ -81,8 +81,9 @@ def test_copyto_fills_them(device, container):
     there = rs.to(container(np.zeros(3)), device, kind="tensor")
     rs.copyto(there, container(np.ones(3)))
     rs.copyto([container(back := np.zeros(3)), container(7)], [there, None])
+    rs.copyto([there, container((1, 2))], [there, container(())])  # settings need not match
     assert back.tolist() == values(there.x).tolist() == [1, 1, 1]
-    with pytest.raises(TypeError, match=r"at \[0\], dst has arrays but src has NoneType"):
+    with pytest.raises(ValueError, match=r"but src\[0\] of NoneType"):
         rs.copyto([there], [None])
 
 

@@ -89,11 +89,24 @@ def _sort_of(
         return "numbers"
     if len(kinds) == 1 and type(nodes[0]) is not np.ndarray and is_array_type(type(nodes[0])):  # type: ignore[arg-type]
         return "arrays"
-    examples = {type(node): node for node in nodes}.values() if len(kinds) > 1 else nodes[:1]
-    if all(map(_is_number, examples)):
-        return "numbers"
-    if any(is_array(node) or _is_number(node) for node in examples) or kinds == {list}:
-        return "arrays"  # reading them names any that is not one
+    sorts = {kind: _sort_of_one(next(x for x in nodes if type(x) is kind)) for kind in kinds}
+    if (found := set(sorts.values())) <= {"arrays", "numbers"}:
+        return "numbers" if found == {"numbers"} else "arrays"
+    if found != {"other"}:
+        first = sorts[type(nodes[0])]
+        alike = {first} if first == "other" else {"arrays", "numbers"}
+        index = next(i for i, node in enumerate(nodes) if sorts[type(node)] not in alike)
+        names = [(f"arrays[{i}]", nodes[i], None) for i in (0, index)]
+        mismatch = find_mismatch(names[0], names[1], path)
+        raise ValueError(f"stack: {mismatch}; give every sample the same structure")
     if hides_arrays(nodes[0]):
         warn_of_hidden_arrays((0, *path), nodes[0], "stack", "are listed but not stacked")
     return "other"
+
+
+def _sort_of_one(node: Any) -> str:
+    if _is_number(node):
+        return "numbers"
+    if not is_leaf(node):
+        return "containers"
+    return "arrays" if type(node) in (list, range) or is_array(node) else "other"

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import numbers
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -101,7 +102,7 @@ def stack(
     if pad is not None and not isinstance(pad, numbers.Number | np.generic):
         raise TypeError(f"stack: pad must be a number, such as 0, not {pad!r}")
     stacker = _Stacker(to, framework, pad, call, is_plain, is_shared and is_plain)
-    if _is_one_column(samples[0], kind, pad):
+    if kind is None and pad is None and _is_one_array(samples[0], dtype):
         return stacker.stack([(Column((), samples, "arrays"), options)])[0]
     columns, build = columns_of(samples)
     return build(iter(stacker.stack(_with_options(columns, options))))
@@ -118,17 +119,15 @@ def _listed(arrays: Any) -> list[Any]:
     return samples
 
 
-def _is_one_column(sample: Any, kind: Kind, pad: Any) -> bool:
+def _is_one_array(sample: Any, dtype: Any) -> bool:
     """Without `kind` and `pad`, whatever NumPy makes one array of is one: text, or a pair."""
-    if kind is not None or pad is not None:
-        return False
     if is_leaf(sample):
         return True
     if not isinstance(sample, list | tuple):
         return False
     leaves = [leaf for _, leaf in flatten(sample, "stack", _open_sequence)[0]]
     shapes = {tuple(getattr(leaf, "shape", ())) for leaf in leaves}
-    if any(leaf is None or not is_leaf(leaf) for leaf in leaves):
+    if any((leaf is None and dtype is None) or not is_leaf(leaf) for leaf in leaves):
         return False
     if len(shapes) > 1 and len(leaves) == len(sample):  # as an image and its label
         return False
@@ -229,7 +228,7 @@ class _Stacker(NamedTuple):
             return None if all(item is None for item in items) else list(items)
         if holds == "numbers":
             numbers = self.framework.narrowed(_read_numbers(items, path, 0))
-            if self.is_plain and options.dtype is options.scale is options.shift is None:
+            if self.is_plain and all(map(operator.is_, options, _Options())):
                 return numbers
             items = [numbers[index, ...] for index in range(len(numbers))]
         elif type(items[0]) is list:
@@ -397,7 +396,7 @@ def _padding(pad: Any, dtype: DType) -> Any:
             found = complex(value.astype(complex))
             is_rounded = is_float(dtype) or dtype.kind == "c"
             both_finite = np.isfinite(found) and np.isfinite(complex(pad))
-            if value == pad or (is_rounded and (both_finite or pad != pad)):
+            if value.item() == pad or (is_rounded and (both_finite or pad != pad)):
                 return value
         except (TypeError, ValueError, OverflowError):
             pass

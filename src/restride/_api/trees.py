@@ -20,6 +20,7 @@ from restride._core.errors import NotAnArrayError, warn_caller
 from restride._core.patterns import Patterns, read_patterns
 from restride._core.tree import (
     LEAF_ERRORS,
+    Opened,
     Path,
     dotted,
     flatten,
@@ -293,18 +294,13 @@ def copyto(dst: Any, src: Any, cast: Cast, casting: str, call: Call) -> Event:
         factors=tuple(new_copy(x, None, NO_CAST, "K", queued) for x in cast.factors)
     )
     copies = []
-    for path, target, source in list(paired_leaves(dst, src, "copyto", open_node)):
+    for path, target, source in list(paired_leaves(dst, src, "copyto", _open_if_needed)):
         try:
             if is_array(target, may_hold_objects=True):
                 copies.append(_describe_leaf(target, source, cast, casting))
             elif _holds_arrays(source):
                 raise TypeError(
                     f"copyto: src has an array but dst has {type(target).__name__}; "
-                    "give both trees the same structure"
-                )
-            elif _holds_arrays(target):
-                raise TypeError(
-                    f"copyto: dst has arrays but src has {type(source).__name__}; "
                     "give both trees the same structure"
                 )
             elif hides_arrays(target) or hides_arrays(source):
@@ -329,6 +325,12 @@ def _describe_leaf(dst: Any, src: Any, cast: Cast, casting: str) -> Copy:
     for array in (target, source):
         device_of(array, "copyto")  # refuses memory that no device of ours can reach
     return describe(target, source, cast, Call("copyto"), casting)
+
+
+def _open_if_needed(node: Any) -> Opened | None:
+    """Objects without arrays, such as a model's settings, need not match."""
+    opened = open_node(node)
+    return opened if opened is None or is_branch(node) or _holds_arrays(node) else None
 
 
 def _holds_arrays(tree: Any) -> bool:

@@ -202,9 +202,6 @@ def paired_leaves(
         return
     check_depth(path, operation)
     theirs = open_node(src)
-    if theirs is None and not is_branch(dst):
-        yield path, dst, src  # fine if neither holds an array, as with a model's settings
-        return
     if mismatch := find_mismatch(("dst", dst, ours), ("src", src, theirs), path):
         raise ValueError(f"{operation}: {mismatch}; give both trees the same structure")
     assert theirs is not None

@@ -114,6 +114,23 @@ def test_autograd_is_not_deceived():
         loss.backward()
 
 
+@pytest.mark.filterwarnings("error::UserWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("kind", ["numpy", "torch"])
+def test_describing_parts_breaks_a_compiled_graph_and_refuses_a_trace(kind):
+    torch = pytest.importorskip("torch")
+    codes = torch.from_numpy(CODES) if kind == "torch" else CODES
+
+    def step(scales):
+        q = rs.Quantized("int8", (4, 64), codes, scales * 2, block=(1, 32))
+        return torch.as_tensor(rs.dequantize(q)) + 1
+
+    compiled = torch.compile(step, backend="eager")
+    for value in (1.0, 3.0):
+        assert compiled(torch.full((4, 2), value)).unique().tolist() == [2 * value + 1]
+    with pytest.raises(TypeError, match="being traced"):
+        torch.jit.trace(step, torch.ones(4, 2))
+
+
 def test_quantized_describes_and_copies_nothing():
     zeros = np.zeros(4, "int8")
     q = rs.Quantized("int8", [4, 64], CODES, SCALES[:, 0], block=[1, -1], zeros=zeros)

@@ -9,6 +9,7 @@ import numpy as np
 
 from restride._core.dtypes import DType, is_engine_dtype
 from restride._core.layout import Shape
+from restride._interop.frameworks import dynamo
 from restride._interop.readers import read
 from restride._interop.request import Request
 from restride._quantize.blocks import Blocking, as_integers, blocking_of
@@ -54,6 +55,10 @@ class Quantized:
         zeros: Any = None,
         global_scale: Any = None,
     ) -> None:
+        if dynamo.is_compiling():
+            given = {"block": block, "zeros": zeros, "global_scale": global_scale}
+            dynamo.run_eagerly(Quantized.__init__, self, scheme, shape, data, scales, **given)
+            return
         extents = as_integers(shape, "shape", "Quantized")
         if min(extents, default=0) < 0:
             raise ValueError(f"Quantized: shape is {extents}, but no length can be negative")

@@ -6,7 +6,7 @@ import pytest
 import restride as rs
 from restride._core import _native
 
-SHUFFLE = "gather" if _native.isa() == "baseline" else "shuffle"
+SPLIT, SHUFFLE = ("transpose", "gather") if _native.isa() == "baseline" else ("shuffle", "shuffle")
 
 
 def plan(view, dtype=None):
@@ -20,7 +20,7 @@ def plan(view, dtype=None):
         (np.empty((30, 40, 5), "f4"), "dense"),
         (np.empty((3000, 2000), "f4").T, "transpose of 4 B units"),
         (np.empty((500, 600, 2), "u2").transpose(1, 0, 2), "transpose of 4 B units"),
-        (np.empty((500, 600, 3), "u1").transpose(2, 0, 1), f"{SHUFFLE} of 1 B units"),
+        (np.empty((500, 600, 3), "u1").transpose(2, 0, 1), f"{SPLIT} of 1 B units"),
         (np.empty((500, 600, 3), "u1")[:, ::-1], f"{SHUFFLE} of 3 B units"),
         (np.empty((500, 16, 64), "u2").transpose(1, 0, 2), "gather of 128 B units"),
         (np.empty((500, 600), "f4")[:, :400], "rows"),

@@ -1,5 +1,5 @@
-// Several callers share the thread pool and the host pool: first with bare jobs, then with real
-// copies in tiny tiles. It checks the results, and ThreadSanitizer checks the rest.
+// Several callers share the thread pool, the host pool and the plan cache: first with bare jobs,
+// then with real copies in tiny tiles. It checks the results, and ThreadSanitizer checks the rest.
 #include <atomic>
 #include <cstdio>
 #include <cstdlib>
@@ -82,6 +82,11 @@ void call(int seed) {
     transpose_into_pooled_memory<std::uint16_t>(random, Scalar::Uint16);
     transpose_into_pooled_memory<float>(random, Scalar::Float32);
     if (random() % 8 == 0) host_pool::trim();
+  }
+  // The callers now repeat one another's copies, so plans are shared while they are evicted.
+  for (int i = 0; i < 150; ++i) {
+    Random repeated(random() % 100);
+    transpose_into_pooled_memory<std::uint16_t>(repeated, Scalar::Uint16);
   }
 }
 

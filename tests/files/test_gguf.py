@@ -74,6 +74,10 @@ def test_a_split_model_is_read_whole():
         assert {k: a.tolist() for k, a in rs.load(path, kind="numpy").items()} == {
             k: a.tolist() for k, a in PLAIN.items()
         }
+    second = Path("m-00002-of-00002.gguf")
+    second.write_bytes(second.read_bytes().replace(b"\3\0\0\0\1", b"\3\0\0\0\0", 1))
+    with pytest.raises(ValueError, match="as many tensors as they say"):
+        rs.load("m-00001-of-00002.gguf")
     os.unlink("m-00002-of-00002.gguf")
     with pytest.raises(FileNotFoundError, match="m-00002"):
         rs.load("m-00001-of-00002.gguf")
@@ -109,3 +113,13 @@ def test_a_lying_file_leaves_no_output(old, new, cause):
     with pytest.raises(ValueError, match=rf"^m\.gguf .*{cause}.*; "):
         rs.convert_file("m.gguf", "m.safetensors", "bf16")
     assert os.listdir() == ["m.gguf"]
+
+
+def test_a_count_of_tensors_that_is_too_low_does_not_shift_the_data():
+    write_gguf("m.gguf", PLAIN | {"a" * 40: np.ones(3, "f4")})
+    data = bytearray(Path("m.gguf").read_bytes())
+    for count in range(1, 4):
+        data[8] = count
+        Path("m.gguf").write_bytes(data)
+        with pytest.raises(ValueError, match="more tensors than it counts"):
+            rs.load("m.gguf")

@@ -78,6 +78,8 @@ def read(file: InputFile, files: ExitStack) -> Contents:
         whole.arrays |= part.arrays
         whole.files.append(each)
         metadata |= part.shards[0].metadata or {}
+    if metadata.get("split.tensors.count", len(whole.arrays)) != len(whole.arrays):
+        raise damaged(file.name, "its parts do not have as many tensors as they say")
     whole.shards = [Shard(whole.arrays.keys(), metadata)]
     return whole
 
@@ -113,6 +115,9 @@ def _read_part(file: InputFile) -> Contents:
     if type(alignment) is not int or alignment < 1 or alignment & (alignment - 1):
         raise damaged(file.name, f"its alignment is {shown(alignment)}")
     data = -(-header.position // alignment) * alignment
+    # With too low a count, the rest of the list would be taken for data. Padding is all zeros.
+    if listed and any(header.take(min(data, file.size, header.position + 8) - header.position)):
+        raise damaged(file.name, "it lists more tensors than it counts")
     arrays, spans = {}, []
     for name, (*lengths, code, offset) in listed.items():
         arrays[name], size = _store(file, name, tuple(lengths[::-1]), code, data + offset)

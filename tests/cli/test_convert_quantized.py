@@ -160,3 +160,44 @@ def test_other_layouts_and_wrong_configs_are_refused_by_name(command, arrays, co
     assert cause in command("convert in out --dequantize --dtype bf16").refusal()
     assert os.listdir() == ["in"]
     assert set(rs.inspect("in").arrays) == set(rs.load("in")) == set(arrays)
+
+
+@pytest.mark.parametrize("end", ["_scale", "_scales", ".scale", "_weight_scale"])
+def test_codes_that_are_not_called_weight_are_never_taken_for_plain(command, end):
+    name = "experts.gate_up_proj"
+    codes = np.ones((2, 4, 32), ml_dtypes.float8_e4m3fn)
+    write_model("in", {name: codes, name + end: np.full((2, 1, 32), 1e-4, "f4")})
+    assert "pass --dequantize" in command("convert in out --dtype bf16").refusal()
+    assert "unknown layout" in command("convert in out --dequantize").refusal()
+    assert command("convert in/model.safetensors x.safetensors --dtype float8_e4m3fn").status == 0
+    assert read_raw("x.safetensors")[name + end][0] == "F32"
+
+
+@pytest.mark.parametrize(
+    ("name", "codes"),
+    [("m.weight", CODES), ("experts.down_proj", np.ones((2, 4, 32), ml_dtypes.float8_e4m3fn))],
+)
+def test_any_codes_that_have_lost_their_scales_are_refused(command, name, codes):
+    write_model("in", block_float8()[0] | {name: codes}, quantization_config=FP8)
+    assert "its scales are missing" in command("convert in out --dequantize").refusal()
+
+
+def test_packed_codes_that_are_taken_without_their_scales_warn(command):
+    write_model("in")
+    assert command("convert in q --quantize int4").status == 0
+    assert "--dequantize" in command("convert q out --only '*_packed'").refusal()
+    with pytest.warns(UserWarning, match="dequantize=True"):
+        rs.load("q", names="*_packed")
+
+
+def test_a_shard_whose_scales_are_in_another_is_not_taken_for_plain(command):
+    arrays, true = block_float8()
+    name = "model-00001-of-00002.safetensors"
+    write_model("in", {"l.weight": arrays["l.weight"]}, name=name, quantization_config=FP8)
+    status, _, warning = command(f"convert in/{name} x.safetensors --dtype bf16")
+    assert (status, "--dequantize" in warning) == (0, True)
+    target = {"l.weight": np.zeros_like(true)}
+    with pytest.raises(ValueError, match="its scales are missing"):
+        rs.load_into(target, f"in/{name}")
+    assert not target["l.weight"].any()
+    rs.load_into({"l.weight": np.zeros_like(arrays["l.weight"])}, f"in/{name}")

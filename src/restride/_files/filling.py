@@ -16,7 +16,7 @@ from restride._files.loading import MAX_MEMORY
 from restride._files.loop import Copy, copy_all
 from restride._files.losses import Losses
 from restride._files.models import Weights
-from restride._files.selection import decoding_to, dequantized
+from restride._files.selection import decoding_to, dequantized, lacks_scales
 from restride._files.stores.memory import InMemory
 from restride._files.stores.store import Store
 from restride._interop.frameworks.registry import note_write
@@ -131,6 +131,10 @@ def _sources(
     def stays_raw(name: str, parts: list[str]) -> bool:
         return all(new_name(part) in places for part in parts) or new_name(name) is None
 
+    for name in weights.scaled.orphans:
+        place = None if (new := new_name(name)) is None else places.get(new)
+        if place is not None and place.dtype != weights.contents.arrays[name].dtype:
+            raise lacks_scales(name, weights)
     scaled = weights.scaled.weights
     raw = {name for name, weight in scaled.items() if stays_raw(name, weight.parts)}
     skipped = {part for name in raw if new_name(name) is None for part in scaled[name].parts}

@@ -61,6 +61,7 @@ class Weight:
 class Scaled:
     weights: dict[str, Weight] = field(default_factory=dict)  # by their names once dequantised
     extras: list[str] = field(default_factory=list)  # the scales of activations
+    orphans: list[str] = field(default_factory=list)  # codes whose scales are not here
 
     @property
     def scales(self) -> set[str]:
@@ -87,7 +88,23 @@ def find_scaled(arrays: Mapping[str, Store], config: QuantizationConfig, path: s
     if found.weights:
         suspects = (name for names in modules.values() for name in names)
         found.extras = list(filter(_ACTIVATIONS.search, suspects))
+    if found.weights or config.schemes:
+        known = {*found.extras, *(part for each in found.weights.values() for part in each.parts)}
+        found.orphans = [
+            name
+            for name, store in arrays.items()
+            if name not in known and _needs_scales(name, store, bool(config.schemes))
+        ]
     return found
+
+
+def _needs_scales(name: str, store: Store, is_stated: bool) -> bool:
+    """In a quantised model. It `is_stated` to be one if its config.json says so."""
+    if len(store.shape) < 2 or store.dtype.itemsize > 1:
+        return False
+    if store.dtype in FLOATS:
+        return is_stated or name.endswith("weight")
+    return is_stated and store.dtype == _INT8 and name.endswith("weight")
 
 
 def _modules_with_suspects(arrays: Mapping[str, Store]) -> dict[str, list[str]]:
@@ -116,7 +133,7 @@ class _Module:
 
     def weights(self) -> Iterator[tuple[str, Weight]]:
         arrays, weight = self._arrays, f"{self._prefix}weight"
-        has_codes = weight in arrays and _holds_codes(arrays[weight])
+        has_codes = weight in arrays and holds_codes(arrays[weight])
         for end, layout in _FOREIGN.items():
             # Names such as `biases` are also those of plain tensors.
             if any(f".{name}".endswith(end) for name in self._suspects) and (
@@ -133,6 +150,11 @@ class _Module:
                 and arrays[blocks].dtype == BYTE
             ):
                 yield stem, Weight([blocks, name], self._later(self._gpt_oss, blocks, name))
+            elif owner := self._other_owner(name):
+                refused = self._refused(
+                    owner, f"is quantised in an unknown layout, with {shown(name)}"
+                )
+                yield owner, Weight([owner, name], refused.decode)
             elif stem != name and not name.endswith("scales") and self._is_scale_of(stem, name):
                 parts = [
                     part for part in (stem, *(stem + end for end in _OWN_PARTS)) if part in arrays
@@ -151,14 +173,22 @@ class _Module:
                 ),
             )
 
+    def _other_owner(self, scale: str) -> str | None:
+        """Codes that are not called `weight`, as stacked experts are not."""
+        name = re.sub(r"(_weight)?[._]scales?$", "", scale)
+        if name == scale or name.endswith("weight") or name not in self._arrays:
+            return None
+        codes = self._arrays[name]
+        return name if holds_codes(codes) and codes.dtype.itemsize == 1 else None
+
     def _is_scale_of(self, stem: str, name: str) -> bool:
         """Beside a plain weight, only float8's own name is sure to be a scale."""
-        is_plain = stem in self._arrays and not _holds_codes(self._arrays[stem])
+        is_plain = stem in self._arrays and not holds_codes(self._arrays[stem])
         return not is_plain or name.endswith("_scale_inv")
 
     def _has_other_codes(self) -> bool:
         names = (*self._suspects, f"{self._prefix}weight._data", f"{self._prefix}codes")
-        return any(name in self._arrays and _holds_codes(self._arrays[name]) for name in names)
+        return any(name in self._arrays and holds_codes(self._arrays[name]) for name in names)
 
     def _refused(self, weight: str, why: str) -> Weight:
         def refuse() -> Store:
@@ -168,7 +198,7 @@ class _Module:
             )
 
         others = [name for name in self._suspects if not _ACTIVATIONS.search(name)]
-        others.sort(key=lambda name: not _holds_codes(self._arrays[name]))
+        others.sort(key=lambda name: not holds_codes(self._arrays[name]))
         return Weight([weight] * (weight in self._arrays) + others, refuse)
 
     def _later(
@@ -349,7 +379,7 @@ class _PackedZeros(Store):
         return (codes - 2 ** (self._bits - 1)).astype(_INT8)
 
 
-def _holds_codes(store: Store) -> bool:
+def holds_codes(store: Store) -> bool:
     is_narrow = store.dtype.itemsize == 1 and store.dtype.kind != "b"
     return len(store.shape) > 1 and (
         is_narrow or (store.dtype.kind in "iu" and store.dtype.itemsize < 8)

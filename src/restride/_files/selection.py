@@ -74,14 +74,18 @@ def select(weights: Weights, wishes: Wishes) -> Selection:
             ):
                 to = dtypes.setdefault(name, stated_dtype(weights.config) or FLOAT32)
                 arrays[name] = decoding_to(store, FLOAT32 if wishes.saturate else to)
+
+    def is_cast(codes: str) -> bool:
+        own = arrays[codes].dtype
+        return own.itemsize == 1 and dtypes.get(codes, own) != own
+
     unscaled = []
     if not wishes.dequantize and (casts or wishes.only is not None):
         for weight in weights.scaled.weights.values():
             codes, *scales = weight.parts
-            if codes in arrays and arrays[codes].dtype.itemsize == 1:
-                is_cast = dtypes.get(codes, arrays[codes].dtype) != arrays[codes].dtype
-                if is_cast or not all(name in arrays for name in scales):
-                    unscaled.append(codes)
+            if codes in arrays and (is_cast(codes) or not all(name in arrays for name in scales)):
+                unscaled.append(codes)
+        unscaled += (name for name in weights.scaled.orphans if name in arrays and is_cast(name))
     return Selection(arrays, dtypes, unscaled)
 
 
@@ -97,7 +101,6 @@ def dequantized(weights: Weights, raw: Collection[str] = ()) -> dict[str, Store]
     by_codes = {weight.parts[0]: name for name, weight in wanted.items()}
     dropped = {part for weight in wanted.values() for part in weight.parts}
     dropped.update(() if raw else scaled.extras)
-    has_scales = {weight.parts[0] for weight in scaled.weights.values()}
     arrays = {}
     for name, store in weights.contents.arrays.items():
         if name in by_codes:
@@ -108,22 +111,17 @@ def dequantized(weights: Weights, raw: Collection[str] = ()) -> dict[str, Store]
                 )
             arrays[by_codes[name]] = wanted[by_codes[name]].decode()
         elif name not in dropped:
-            is_float8 = (
-                store.dtype.itemsize == 1 and store.dtype in _FLOATS and len(store.shape) > 1
-            )
-            if (
-                is_float8
-                and name not in has_scales
-                and (wanted or stated.method)
-                and name.endswith("weight")
-            ):
-                raise ValueError(
-                    f"{shown(name)} of {weights.path} is {store.dtype}, but its scales are "
-                    "missing; "
-                    "download the whole model again, and name its folder"
-                )
             arrays[name] = store
+    if scaled.orphans:
+        raise lacks_scales(scaled.orphans[0], weights)
     return arrays
+
+
+def lacks_scales(name: str, weights: Weights) -> ValueError:
+    return ValueError(
+        f"{shown(name)} of {weights.path} is {weights.contents.arrays[name].dtype}, but its scales "
+        "are missing; download the whole model again, and name its folder"
+    )
 
 
 def decoding_to(store: Store, dtype: DType) -> Store:

@@ -238,3 +238,67 @@ def test_inspect(command):
     np.save("x.npy", plain_weights()[LINEAR[1]].T)
     assert rs.inspect("x.npy").arrays == {"": ((64, 96), "f4", None, None)}
     assert "cannot read absent: No such file" in command("inspect absent").refusal()
+
+
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+def test_force_on_a_folder_of_links_to_the_input_spares_the_input(command, link):
+    write_model("in")
+    os.mkdir("out")
+    for name in os.listdir("in"):
+        link(os.path.abspath(f"in/{name}"), f"out/{name}")
+    before = tree("in")
+    assert command("convert in out --dtype bf16 --force") == (0, "", "")
+    assert tree("in") == before
+    assert rs.load("out")[LINEAR[0]].dtype == ml_dtypes.bfloat16
+
+
+@pytest.mark.parametrize("flags", ["--shard-size 1GB", "--shard-size 20KB"])
+@pytest.mark.parametrize(
+    "homes", [("model.safetensors-1-of-2.safetensors", "b.safetensors"), ("model.safetensors",)]
+)
+def test_force_leaves_no_old_shard_whatever_it_is_called(command, homes, flags):
+    arrays = write_model("in")
+    os.remove("in/model.safetensors")
+    places = {name: homes[i % len(homes)] for i, name in enumerate(arrays)}
+    for home in homes:
+        write(f"in/{home}", {name: arrays[name] for name in arrays if places[name] == home})
+    Path("in", INDEX).write_text(json.dumps({"weight_map": places}))
+    assert command(f"convert in fresh --dtype bf16 {flags}") == (0, "", "")
+    assert command(f"convert in in --dtype bf16 {flags} --force") == (0, "", "")
+    assert tree("in") == tree("fresh")
+
+
+def test_an_old_index_cannot_have_other_files_deleted(command):
+    write_model("in")
+    write_model("out", name="mine.safetensors")
+    homes = {"a": "../in/model.safetensors", "b": "notes"}
+    Path("out", INDEX).write_text(json.dumps({"weight_map": homes}))
+    Path("out/notes").write_text("mine")
+    before = tree("in")
+    status, _, note = command("convert in out --force")
+    assert (status, "mine.safetensors is another set of weights, and stays" in note) == (0, True)
+    assert (tree("in"), set(tree("out"))) == (before, {*before, "notes", "mine.safetensors"})
+
+
+def test_a_pipeline_with_a_single_file_copy_beside_its_components(command):
+    write_model("in/unet", name="diffusion_pytorch_model.safetensors")
+    write("in/all-in-one.safetensors", {"w": np.ones(2, "f4")})
+    Path("in/model_index.json").write_text("{}")
+    status, _, note = command("convert in out --dtype bf16")
+    assert rs.load("out/unet")[LINEAR[0]].dtype == ml_dtypes.bfloat16
+    assert (status, "all-in-one.safetensors was copied, and not converted" in note) == (0, True)
+
+
+@pytest.mark.parametrize("output", ["out", "out/model.safetensors"])
+def test_plain_weights_in_place_of_quantised_ones_update_the_config(command, output):
+    write("lone.safetensors", write_model("in"))
+    assert command("convert in out --quantize fp8").status == 0
+    assert command(f"convert lone.safetensors {output} --dtype bf16 --force").status == 0
+    assert config_of("out") == CONFIG | {"torch_dtype": "bfloat16"}
+
+
+def test_a_config_that_cannot_follow_the_tensors_gets_a_note(command):
+    write("lone.safetensors", write_model("in"))
+    assert "needs a config.json" in command("convert lone.safetensors a/ --quantize fp8")[2]
+    assert command("convert in c --quantize fp8").status == 0
+    assert "the old names" in command("convert c d --rename ^model.=")[2]

@@ -61,15 +61,22 @@ class Drafts(ExitStack):
     that is replaced passes on its permissions. The data is on disk before it has a name, unless a
     power cut could lose nothing: it `is_derived` from files that stay, and replaces none.
 
-    If the files are to be in `new_folder`, that appears at once with all of them.
+    If the files are to be in `new_folder`, that appears at once with all of them. Unless it
+    `follows_links`, each file replaces a symbolic link of its name.
     """
 
     def __init__(
-        self, *, overwrite: bool, is_derived: bool = False, new_folder: str | None = None
+        self,
+        *,
+        overwrite: bool,
+        is_derived: bool = False,
+        new_folder: str | None = None,
+        follows_links: bool = True,
     ) -> None:
         super().__init__()
         self.overwrite, self.is_derived, self.new_folder = overwrite, is_derived, new_folder
-        self.obsolete: list[str] = []  # files to delete once the new ones stand
+        self.obsolete: list[str] = []  # to delete once the new files stand, unless they are new
+        self._follows_links = follows_links
         self._folders: list[str] = []  # to make, parents first
         self._drafts: list[Draft] = []
         self._most_open = _FEW_FILES
@@ -89,7 +96,7 @@ class Drafts(ExitStack):
         """A new file of `size` bytes. Unless it `follows` a symbolic link, it replaces the link."""
         overwrite = overwrite or self.overwrite
         old = _file_to_replace(path, overwrite)
-        follows = follows and os.path.islink(path)
+        follows = follows and self._follows_links and os.path.islink(path)
         target = os.path.realpath(path) if follows and not leads_into_cache(path) else path
         folder = os.path.dirname(target)
         while folder in self._folders or folder == self.new_folder:  # which do not exist yet
@@ -138,7 +145,9 @@ class Drafts(ExitStack):
             self._publish_files()
         else:
             self._publish_folder(self.new_folder)
-        for path in (*self.obsolete, *(draft.spare for draft in self._drafts if draft.spare)):
+        new = {os.path.normpath(draft.target) for draft in self._drafts}
+        obsolete = [path for path in self.obsolete if os.path.normpath(path) not in new]
+        for path in (*obsolete, *(draft.spare for draft in self._drafts if draft.spare)):
             with suppress(OSError):
                 os.unlink(path)
 

@@ -68,14 +68,17 @@ class Weights:
 def open_weights(path: str, files: ExitStack) -> list[Weights]:
     if not os.path.isdir(path):
         return [Weights(path, open_file(path, files))]
-    found = {"": _only_set(path)}
-    if found[""] is None and os.path.isfile(os.path.join(path, PIPELINE)):
+    found = {}
+    # Weights at the top of a pipeline are a copy of its components' for other programs.
+    if os.path.isfile(os.path.join(path, PIPELINE)):
         folders = (
             name for name in sorted(os.listdir(path)) if os.path.isdir(os.path.join(path, name))
         )
         found = {
             f"{name}.": _only_set(os.path.join(path, name)) for name in folders if name[0] != "."
         }
+    if not any(found.values()):
+        found = {"": _only_set(path)}
     opened = [
         Weights(file, open_file(file, files), True, prefix)
         for prefix, file in found.items()
@@ -94,6 +97,10 @@ def open_weights(path: str, files: ExitStack) -> list[Weights]:
 def is_model_file(path: str) -> bool:
     name = os.path.basename(path)
     return bool(USUAL_NAME.fullmatch(name) or _SHARD.fullmatch(name))
+
+
+def is_weights_file(path: str) -> bool:
+    return bool(_WEIGHTS.fullmatch(path)) or is_model_file(path)
 
 
 def read_config(folder: str, *, must_be_sound: bool) -> dict[str, Any] | None:

@@ -21,7 +21,9 @@ from restride._files.formats.json_text import encode_json
 from restride._files.loop import Copy
 from restride._files.losses import Losses
 from restride._files.models import CONFIG, Weights
+from restride._files.quantization_config import read_quantization
 from restride._files.saving import copies_into
+from restride._files.scaled import holds_codes
 from restride._files.selection import (
     MODEL_DTYPES,
     Wishes,
@@ -119,7 +121,12 @@ class Conversion:
                 note = f"config.json says {needed}, the one dtype that transformers runs"
                 self._quantizer.notes.append(f"{note} {options.quantize} in")
             dtype = needed
-        new = updated(config, dtype, options.dequantize, quantization)
+        # The config may be that of the weights that these replace.
+        is_plain = options.dequantize or (
+            bool(read_quantization(config).schemes)
+            and not any(map(holds_codes, self.weights.contents.arrays.values()))
+        )
+        new = updated(config, dtype, is_plain, quantization)
         if new == config:
             return False
         path = os.path.join(folder, CONFIG)
@@ -143,6 +150,16 @@ class Conversion:
         if self._options.dequantize and (extras := self.weights.scaled.extras):
             report.notes.append(
                 f"{len(extras):,} scales of activations, such as {shown(extras[0])}, were left out"
+            )
+        if (
+            self._options.rename
+            and not self._options.dequantize
+            and self.weights.scaled.weights
+            and self.weights.quantization.method
+        ):
+            report.notes.append(
+                "config.json's quantization_config still has the old names of layers; "
+                "rename those too"
             )
         if self._options.dtype is not None:
             report.notes += _note_uncast(self.arrays)

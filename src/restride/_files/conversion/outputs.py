@@ -16,7 +16,7 @@ from restride._files.formats import index, safetensors
 from restride._files.formats.interface import Format, Shard
 from restride._files.links import places_of_parts
 from restride._files.loop import Copy, Progress, copy_all
-from restride._files.models import CONFIG, USUAL_NAME, read_config, weights_files
+from restride._files.models import CONFIG, USUAL_NAME, is_weights_file, read_config, weights_files
 from restride._files.selection import MODEL_DTYPES
 from restride._files.stores.dense import DenseFile
 from restride._quantize.schemes import BYTE
@@ -25,6 +25,11 @@ MAX_MEMORY = 2**26
 
 # These describe the old files, or are drafts.
 _NOT_OF_THE_MODEL = re.compile(r"\.git|\.cache|\.restride-\w+\.part")
+_SHARD_BESIDE = re.compile(r"[^/\0]+\.safetensors")
+_NEEDS_CONFIG = (
+    "transformers needs a config.json that describes these weights; "
+    "to get one, convert a model's folder into a folder"
+)
 _LOADED_BY_DEFAULT = re.compile(r"(model|diffusion_pytorch_model)\.safetensors(\.index\.json)?")
 
 
@@ -43,10 +48,7 @@ def write_file(
         if config is not None and conversion.add_config(config, folder, drafts):
             report.notes.append(f"{os.path.join(folder, CONFIG)} was brought up to date")
         elif options.quantize:
-            report.notes.append(
-                "transformers needs a config.json that describes these weights; "
-                "to get one, convert a model's folder into a folder"
-            )
+            report.notes.append(_NEEDS_CONFIG)
         _run([conversion], copies, drafts, report, progress)
     return report
 
@@ -67,9 +69,14 @@ def write_folder(
         )
     if exists and not options.force and os.listdir(dst):
         raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), dst)
+    is_in_place = bool(root and exists and os.path.samefile(root, dst))
     report, copies = Report(), []
+    # A link in the old folder may lead to the input, or to another model.
     with Drafts(
-        overwrite=options.force, is_derived=True, new_folder=None if exists else dst
+        overwrite=options.force,
+        is_derived=True,
+        new_folder=None if exists else dst,
+        follows_links=False,
     ) as drafts:
         done: set[str] = set()
         for each in conversions:
@@ -77,27 +84,27 @@ def write_folder(
             check_config(weights)
             folder = os.path.normpath(os.path.join(dst, weights.prefix.removesuffix(".")))
             drafts.make_folder(folder)
-            copies += _add_weights(each, folder, drafts)
-            if weights.config is not None and each.add_config(weights.config, folder, drafts):
+            copies += _add_weights(each, folder, drafts, report)
+            if (config := weights.config) is None:
+                config = read_config(folder, must_be_sound=False)
+            if config is not None and each.add_config(config, folder, drafts):
                 done.add(os.path.join(weights.folder, CONFIG))
+            elif options.quantize:
+                report.notes.append(_NEEDS_CONFIG)
             own = os.path.basename(weights.path)
             for name, members in weights_files(weights.folder).items() if root else ():
                 done.update(os.path.join(weights.folder, member) for member in members)
-                if name != own:
+                if name != own and not is_in_place:
                     report.notes.append(f"{name} is another set of weights, and was left out")
             done.update([weights.path, *(file.name for file in weights.contents.files)])
-        if root and not (exists and os.path.samefile(root, dst)):
+        if root and not is_in_place:
             done = set(map(os.path.normpath, done))
-            for path in _other_files(
-                root, done, dst, places_of_parts(conversions[0].weights.path), report
-            ):
-                copies.append(
-                    _add_copy(
-                        path,
-                        os.path.normpath(os.path.join(dst, os.path.relpath(path, root))),
-                        drafts,
-                    )
-                )
+            places = places_of_parts(conversions[0].weights.path)
+            for path in _other_files(root, done, dst, places, report):
+                target = os.path.normpath(os.path.join(dst, os.path.relpath(path, root)))
+                copies.append(_add_copy(path, target, drafts))
+                if is_weights_file(path):
+                    report.notes.append(f"{path} was copied, and not converted")
         if options.dtype is not None and options.dtype not in MODEL_DTYPES.values():
             report.notes.append(
                 f"transformers widens plain {options.dtype} when it loads, and config.json keeps "
@@ -120,7 +127,7 @@ def _run(
     drafts.commit()
 
 
-def _add_weights(conversion: Conversion, folder: str, drafts: Drafts) -> list[Copy]:
+def _add_weights(conversion: Conversion, folder: str, drafts: Drafts, report: Report) -> list[Copy]:
     """Under the name that `from_pretrained` looks for, in place of any that had that name."""
     usual = USUAL_NAME.fullmatch(os.path.basename(conversion.weights.path))
     stem = usual[1] if usual and usual[1] != "pytorch_model" else "model"
@@ -132,14 +139,20 @@ def _add_weights(conversion: Conversion, folder: str, drafts: Drafts) -> list[Co
         Shard(shard.names, {"format": "pt", **(shard.metadata or {})}) for shard in outline.shards
     ]
     outline = dataclasses.replace(outline, shards=shards)
-    if len(index.shards_of(outline)) > 1:
-        drafts.obsolete += filter(os.path.lexists, [single])
-        return conversion.create(index.FORMAT, sharded, outline, drafts)
-    if os.path.lexists(sharded):
-        drafts.obsolete += [
-            sharded,
-            *(os.path.join(folder, n) for n in index.shards_named_by(sharded)),
+    if os.path.isdir(folder):
+        homes = {
+            *filter(_SHARD_BESIDE.fullmatch, index.homes_in(sharded)),
+            *index.shards_named_by(sharded),
+        }
+        old = [sharded, single, *(os.path.join(folder, home) for home in homes)]
+        drafts.obsolete += filter(os.path.lexists, old)
+        report.notes += [
+            f"{path} is another set of weights, and stays as it was"
+            for name in weights_files(folder)
+            if (path := os.path.join(folder, name)) not in old
         ]
+    if len(index.shards_of(outline)) > 1:
+        return conversion.create(index.FORMAT, sharded, outline, drafts)
     outline = dataclasses.replace(outline, shards=index.shards_of(outline))
     return conversion.create(safetensors.FORMAT, single, outline, drafts)
 

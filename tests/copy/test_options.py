@@ -73,6 +73,12 @@ def test_saturate_clamps_infinities_without_a_dtype(device):
     assert [leaf.item() for leaf in moved] == [65504, np.inf, 1j]
 
 
+def test_a_cast_that_only_numpy_has_goes_by_way_of_the_host(pair):
+    tree = [rs.view(np.full(3, 2.5, np.longdouble)).to(pair[0]), filled(pair[0], 1.5, 3, "f4")]
+    assert [*map(distinct, rs.to(tree, pair[1], "f4"))] == [{2.5}, {1.5}]
+    assert [*map(distinct, rs.to(tree, pair[1], "U3"))] == [{"2.5"}, {"1.5"}]
+
+
 def test_bad_options_are_refused():
     with pytest.raises(TypeError, match=r"^to: keep must be a pattern .*not 3"):
         rs.to([np.ones(1)], keep=["a", 3])

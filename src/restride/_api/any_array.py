@@ -158,7 +158,7 @@ def _number_for(number: Any, dtype: DType, saturate: bool) -> NDArray[Any]:
     if not _is_integer(dtype):
         is_huge = isinstance(number, int) and not -(2**63) <= number < 2**64
         return np.asarray(float(number) if is_huge else number)
-    limits = ml_dtypes.iinfo(dtype)
+    limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
     clamped = min(max(number, limits.min), limits.max)
     if clamped != number and not saturate:
         raise OverflowError(

@@ -114,8 +114,6 @@ class _Feeder:
         self._draws: _Draws | None = _Draws()
         self._context = contextvars.copy_context()
         self.thread = threading.Thread(target=self._run, name="restride-prefetch", daemon=True)
-        self.collected: list[object] = []  # see `_consume`
-        self.watch: object = None
         _feeders.add(weakref.ref(self, _feeders.discard))
         self._order(1)
 
@@ -229,7 +227,7 @@ class _Feeder:
         self._orders.put(None)
         self._drop_ready()
         # The collector runs on any thread, at any point: the feeder's thread may be waiting for it.
-        if self.collected or is_inside_a_call() or self.thread is threading.current_thread():
+        if is_inside_a_call() or self.thread is threading.current_thread():
             return
         deadline = time.monotonic() + _PATIENCE
         if self.thread.is_alive():
@@ -290,10 +288,6 @@ def _needs_its_thread(batches: Iterator[Any]) -> bool:
 
 
 def _consume(feeder: _Feeder) -> Generator[Any, None, None]:
-    # Only this frame holds the token. The collector clears weak references to what it has found
-    # before it closes the generator, whereas `break` and `close` leave them until afterwards.
-    token: set[None] = set()
-    feeder.watch = weakref.ref(token, feeder.collected.append)
     try:
         feeder.thread.start()
         yield None
@@ -311,5 +305,4 @@ def _stop_all() -> None:
     """While Python can still run them: a thread that is cut off inside a loader may abort."""
     for reference in _feeders.copy():
         if (feeder := reference()) is not None:
-            feeder.collected.clear()  # this time it is safe to wait
             feeder.stop()

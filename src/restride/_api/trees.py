@@ -225,13 +225,14 @@ def _describe_leaves(
             if passes_through((found := read(leaf, _LEAF)).dtype, framework):
                 return None
             source = sources[id(leaf)] = source_for(as_tensor(found, _LEAF), device, call)
-        changes = cast.target_for(source.dtype) != source.dtype or cast.options.saturate
+        changes = cast.dtype is not None or cast.options.saturate
         is_cast = changes and is_float(source.dtype) and not (is_kept and is_kept(dotted(path)))
         place = known[is_cast].setdefault(identity_of(source), len(wanted))
         if place == len(wanted):
             origin = device_of(source, "to")  # refuses memory that no device of ours can reach
             own = cast if is_cast else NO_CAST
-            wanted.append(describe_new(source, device or origin, own, "K", _BLOCKING))
+            # With a device to go to, a cast that only NumPy has may go by way of the host.
+            wanted.append(describe_new(source, CPU if device else origin, own, "K", _BLOCKING))
             check_plain_bytes(wanted[-1].dtype, "to")
             if is_cast and path and not source.ndim and _rounds_count(source, cast, path, call):
                 rounded.append(path)

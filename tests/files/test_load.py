@@ -99,6 +99,8 @@ def test_a_kind_that_cannot_be_on_the_device_is_refused():
     np.save("x.npy", MATRIX)
     with pytest.raises(ValueError, match="NumPy array cannot be on opencl"):
         rs.load("x.npy", device=opencl_devices()[0], kind="numpy")
+    with pytest.raises(BufferError, match="PyTorch array cannot be on opencl"):
+        rs.load("not yet opened.npy", device=opencl_devices()[0], kind="torch")
     with pytest.raises(BufferError, match="cupy"):
         rs.load("x.npy", kind="cupy")
 

@@ -26,7 +26,7 @@ from restride._files.stores.sliced import store_of
 from restride._files.stores.store import Store
 from restride._interop.frameworks.registry import Kind, check_kind
 from restride._interop.request import Request
-from restride._runtime.device import CPU, Device, usable_device
+from restride._runtime.device import Device, usable_device
 
 
 def load(
@@ -52,9 +52,7 @@ def load(
     name = as_path(path, "load")
     to = None if dtype is None else as_dtype(dtype, "load")
     place = usable_device(device, "load")
-    check_kind(kind, None, "load")
-    if kind == "numpy" and place is not CPU:
-        raise ValueError(f"load: a NumPy array cannot be on {place}; leave out kind or device")
+    framework = check_kind(kind, place, "load")
     cast_options(saturate, "trunc", "load")
     if not isinstance(dequantize, bool | np.bool_):
         raise TypeError(f"load: dequantize must be True or False, not {dequantize!r}")
@@ -68,7 +66,9 @@ def load(
             _one_array(opened[0].contents, wishes) if is_one_array else _tensors(opened, wishes)
         )
         may_map = to is None and not saturate
-        arrays = load_arrays(stores, dtypes, wishes.cast, device=place, kind=kind, may_map=may_map)
+        arrays = load_arrays(
+            stores, dtypes, wishes.cast, device=place, framework=framework, may_map=may_map
+        )
         for weights in opened:
             weights.contents.check_unchanged()
     return arrays[""] if is_one_array else arrays

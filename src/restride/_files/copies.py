@@ -14,7 +14,8 @@ from restride._core import _native
 from restride._core.cast import NO_CAST, Cast, drops_imaginary_part
 from restride._core.dtypes import DType
 from restride._core.layout import Order, Shape
-from restride._interop.frameworks.registry import note_write
+from restride._interop.frameworks.adapter import Framework
+from restride._interop.frameworks.registry import NUMPY, TENSOR, note_write
 from restride._interop.ndarray import adopt
 from restride._runtime.device import CPU, Device
 from restride._runtime.event import DONE, Event
@@ -49,18 +50,18 @@ def new_array(shape: Shape, dtype: DType, device: Device, operation: str) -> Any
     return allocate(shape, dtype, (), device, operation)
 
 
-def as_kind(array: Any, kind: str | None, operation: str) -> Any:
+def as_kind(array: Any, framework: Framework, operation: str) -> Any:
     """Takes over a NumPy array that nobody else can reach, or a Tensor."""
     if isinstance(array, np.ndarray):
-        if kind == "numpy":
+        if framework is NUMPY:
             return array
         array = adopt(array, operation)
-    return array if kind in (None, "tensor") else export(array, kind, None, operation)
+    return array if framework is TENSOR else export(array, framework.kind, None, operation)
 
 
-def views_of(raw: NDArray[np.uint8], kind: str | None) -> Callable[[Shape, DType, int], Any]:
+def views_of(raw: NDArray[np.uint8], framework: Framework) -> Callable[[Shape, DType, int], Any]:
     """Makes small dense arrays at offsets in private bytes. Tensors share one storage."""
-    if kind not in (None, "tensor"):
+    if framework is not TENSOR:
         return lambda shape, dtype, offset: np.ndarray(shape, dtype, raw, offset)
     storage, make = adopt(raw, "load")._storage, _native.make_tensor
     return lambda shape, dtype, offset: make(storage, dtype, shape, None, offset, False)

@@ -1,6 +1,5 @@
 """Brings stores into new arrays, on any device."""
 
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -21,6 +20,7 @@ from restride._files.stores.memory import InMemory
 from restride._files.stores.packed import PackedFile
 from restride._files.stores.quantized import Decoder
 from restride._files.stores.store import Scratch, Store, Transposed
+from restride._interop.frameworks.adapter import Framework
 from restride._quantize.quantized import Parts, assemble
 from restride._runtime.device import CPU, Device
 
@@ -34,7 +34,7 @@ def load_arrays(
     cast: Cast,
     *,
     device: Device,
-    kind: str | None,
+    framework: Framework,
     may_map: bool,
 ) -> dict[str, Any]:
     """Those named in `dtypes` are cast. The rest are maps of their files, where they `may_map`."""
@@ -42,34 +42,37 @@ def load_arrays(
     # Quantised arrays that are not to be decoded come as the bytes of their blocks.
     blocks = {n: s for n, s in sources.items() if type(s) is Decoder and n not in dtypes}
     sources |= {name: store.data for name, store in blocks.items()}
-    pairs = _as_pairs(sources) if kind == "torch" else []
-    if kind == "jax":
-        _narrow_for_jax(sources)
+    pairs = _as_pairs(sources) if framework.has_pairs else []
+    _narrow_integers(sources, framework)
     ties = _take_ties(sources, dtypes)
     turned = {name: store for name, store in sources.items() if type(store) is Transposed}
     sources |= {name: store.base for name, store in turned.items()}
     arrays = (
-        _map({n: s for n, s in sources.items() if n not in dtypes} if dtypes else sources, kind)
+        _map(
+            {n: s for n, s in sources.items() if n not in dtypes} if dtypes else sources, framework
+        )
         if may_map and device is CPU
         else {}
     )
     if len(arrays) < len(sources):
         rest = {name: store for name, store in sources.items() if name not in arrays}
-        arrays |= _read(rest, dtypes, cast, device, kind)
+        arrays |= _read(rest, dtypes, cast, device, framework)
     for name, store in turned.items():
         arrays[name] = arrays[name].transpose(store.axes)
     results: dict[str, Any] = {}
     try:
         for name in stores:
             results[name] = (
-                results[ties[name]] if name in ties else as_kind(arrays.pop(name), kind, "load")
+                results[ties[name]]
+                if name in ties
+                else as_kind(arrays.pop(name), framework, "load")
             )
     except (TypeError, BufferError) as error:
         subject = f"{shown(name)} of {stores[name].name}" if name else stores[name].name
-        error.add_note(f"load was reading {subject} as kind={kind!r}")
+        error.add_note(f"load was reading {subject} as kind={framework.kind!r}")
         raise
     for name in pairs:
-        results[name] = results[name].view(sys.modules["torch"].float4_e2m1fn_x2)
+        results[name] = framework.as_pairs(results[name])
     for name, coded in blocks.items():
         results[name] = assemble(coded.blocking, Parts(results[name]), coded.data.nbytes)
     return results
@@ -87,7 +90,7 @@ def _take_ties(stores: dict[str, Store], dtypes: Mapping[str, DType]) -> dict[st
     return ties
 
 
-def _map(stores: Mapping[str, Store], kind: str | None) -> dict[str, Any]:
+def _map(stores: Mapping[str, Store], framework: Framework) -> dict[str, Any]:
     arrays: dict[str, Any] = {}
     maps: dict[File, tuple[NDArray[np.uint8], Callable[..., Any]]] = {}
     for name, store in stores.items():
@@ -96,7 +99,7 @@ def _map(stores: Mapping[str, Store], kind: str | None) -> dict[str, Any]:
                 if len(maps) == _MOST_MAPS or not isinstance(store.file, InputFile):
                     continue
                 pages = map_file(store.file)
-                maps[store.file] = pages, views_of(pages, kind)
+                maps[store.file] = pages, views_of(pages, framework)
             pages, small_view = maps[store.file]
             if 0 < store.nbytes < SMALL_BYTES:
                 arrays[name] = small_view(store.shape, store.dtype, store.offset)
@@ -110,7 +113,7 @@ def _read(
     dtypes: Mapping[str, DType],
     cast: Cast,
     device: Device,
-    kind: str | None,
+    framework: Framework,
 ) -> dict[str, Any]:
     arrays: dict[str, Any] = {}
     copies = []
@@ -130,7 +133,7 @@ def _read(
                 arrays[run.names[0]] = array
                 continue
             start, dtype, itemsize = 0, run.dtype, run.dtype.itemsize
-            view = views_of(array.view(np.uint8), kind)
+            view = views_of(array.view(np.uint8), framework)
             for name, store, end in zip(run.names, run.sources, run.ends, strict=True):
                 arrays[name], start = view(store.shape, dtype, start * itemsize), end
     copy_all(copies, MAX_MEMORY)
@@ -142,7 +145,7 @@ def _own_dtype(store: Store, device: Device) -> DType:
 
 
 def _as_pairs(stores: dict[str, Store]) -> list[str]:
-    """PyTorch has float4 only in pairs. Puts the bytes of such arrays in their place."""
+    """Puts the bytes of float4 arrays in their place, for a framework that has only pairs."""
     names = []
     for name, store in stores.items():
         if (
@@ -156,15 +159,13 @@ def _as_pairs(stores: dict[str, Store]) -> list[str]:
     return names
 
 
-def _narrow_for_jax(stores: dict[str, Store]) -> None:
-    """With x64 off, JAX has no 64-bit integers. Those that fit 32 bits take their place."""
-    import jax
-
+def _narrow_integers(stores: dict[str, Store], framework: Framework) -> None:
+    """A framework may lack 64-bit integers. Those that fit its narrower ones take their place."""
+    if framework.narrowed(np.zeros(1, np.int64)).itemsize == 8:
+        return
     for name, store in stores.items():
         if store.dtype.kind in "iu" and store.dtype.itemsize == 8:
-            narrow = np.dtype(jax.dtypes.canonicalize_dtype(store.dtype.newbyteorder("=")))
-            if narrow.itemsize == 8:
-                return
-            values, limits = store.read(whole(store.shape), Scratch()), np.iinfo(narrow)
-            if limits.min <= values.min(initial=0) and values.max(initial=0) <= limits.max:
-                stores[name] = InMemory(converted(values, narrow), store.name)
+            values = store.read(whole(store.shape), Scratch())
+            narrow = framework.narrowed(converted(values, store.dtype.newbyteorder("=")))
+            if narrow.itemsize < 8:
+                stores[name] = InMemory(narrow, store.name)

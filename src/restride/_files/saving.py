@@ -17,6 +17,7 @@ from restride._files.stores.memory import InMemory
 from restride._files.stores.packed import PackedFile
 from restride._files.stores.sliced import store_of
 from restride._files.stores.store import Store
+from restride._interop.frameworks.registry import framework_of
 from restride._interop.request import Request
 
 MAX_MEMORY = 2**26
@@ -62,12 +63,10 @@ def stores_of(arrays: Mapping[Any, Any]) -> tuple[dict[str, Store], dict[str, tu
             raise TypeError(
                 f"{request} is a dict, and the format is flat; join the keys, as in 'a.b'"
             )
-        if str(getattr(x, "dtype", "")) == "torch.float4_e2m1fn_x2":
-            import torch
-
+        if (raw := framework_of(x).bytes_of_pairs(x)) is not None:
             *outer, pairs = x.shape or (1,)
             packed[name] = (*outer, 2 * pairs), DTYPES["F4"]
-            x = x.view(torch.uint8).reshape(-1)
+            x = raw.reshape(-1)
         store = stores[name] = store_of(x, request)
         check_holds(request, store.shape, store.dtype)
     return stores, packed

@@ -36,6 +36,7 @@ class Framework(Adapter):
     device_types: tuple[int | None, ...] = (dlpack.HOST,)  # DLPack's, for where its arrays can be
     needs_c_order = False  # then `convert` ignores `order`
     is_made_natively = False  # the native path makes its arrays, and takes its `kind`
+    has_pairs = False  # its float4 arrays hold two values in each element
     has_byte_orders = False  # or else a copy for it gets the machine's order
 
     # What it can hold
@@ -59,7 +60,7 @@ class Framework(Adapter):
             )
 
     def narrowed(self, numbers: Any) -> Any:
-        """An array made of Python's numbers, which have no width, in a dtype that it would pick."""
+        """Numbers whose width is of no account, such as Python's, in a dtype that it would pick."""
         return numbers
 
     def find_obstacle(self, tensor: TensorBase) -> str | None:
@@ -75,6 +76,14 @@ class Framework(Adapter):
     def native_view(self, x: Any) -> Any:
         """x, or a NumPy view of it, if the native path may take that and its `reshape`."""
         return None
+
+    def bytes_of_pairs(self, x: Any) -> Any:
+        """If each element of x is two float4 values: a view of it as uint8. Otherwise None."""
+        return None
+
+    def as_pairs(self, raw: Any) -> Any:
+        """The reverse, if it `has_pairs`."""
+        raise NotImplementedError(f"the adapter of {self.title} has pairs, but no `as_pairs`")
 
     # Making its arrays
 

@@ -28,7 +28,7 @@ class PyTorch(Framework):
     kind, title = "torch", "PyTorch"
     class_names = ("torch.Tensor",)
     device_types = (dlpack.HOST, dlpack.CUDA)
-    is_made_natively = True
+    is_made_natively = has_pairs = True
 
     def read(self, x: Any, request: Request) -> TensorBase:
         core = sys.modules["torch"]._C
@@ -71,6 +71,13 @@ class PyTorch(Framework):
 
     def native_view(self, x: Any) -> Any:
         return x if type(x) in _OWN_CLASSES and not (x.is_nested or x.is_sparse) else None
+
+    def bytes_of_pairs(self, x: Any) -> Any:
+        torch = sys.modules["torch"]
+        return x.view(torch.uint8) if x.dtype is getattr(torch, "float4_e2m1fn_x2", None) else None
+
+    def as_pairs(self, raw: Any) -> Any:
+        return raw.view(sys.modules["torch"].float4_e2m1fn_x2)
 
     def wrap(self, tensor: TensorBase, operation: str, beside: Any = None) -> Any:
         import torch

@@ -30,15 +30,18 @@ class PyTorch(Framework):
     device_types = (dlpack.HOST, dlpack.CUDA)
     is_made_natively = has_pairs = True
 
+    _modes: Any  # these two are set by the first read, as looking them up would slow every one
+    _is_tracing: Callable[[], bool]
+
     def read(self, x: Any, request: Request) -> TensorBase:
-        core = sys.modules["torch"]._C
         if (
-            core._is_tracing()
-            or core._len_torch_dispatch_stack()
-            or core._is_torch_function_mode_enabled()
+            type(x) not in _OWN_CLASSES
+            or self._modes._is_in_torch_dispatch_mode
+            or self._is_tracing()
         ):
+            self._modes = sys.modules["torch.utils._python_dispatch"]
+            self._is_tracing = sys.modules["torch"]._C._is_tracing
             _check_not_traced(request)
-        if type(x) not in _OWN_CLASSES:
             _check_class(type(x), request)
         try:
             tensor: TensorBase | None = from_torch(x, request)

@@ -1,3 +1,4 @@
+import collections
 import io
 import json
 import os
@@ -202,3 +203,19 @@ def test_a_file_cut_anywhere_is_refused(is_zip):
         Path("m.bin").write_bytes(whole.getvalue()[:length])
         with pytest.raises(ValueError, match=r"^m\.bin .*; "):
             rs.load("m.bin")
+
+
+def test_a_small_pickle_cannot_fill_memory_by_using_its_values_again():
+    pairs = [[i, i] for i in range(100)]
+
+    class Again:
+        def __reduce__(self):
+            return collections.OrderedDict, (pairs,)
+
+    for count in (1, 2):
+        with zipfile.ZipFile("m.pt", "w") as archive:
+            archive.writestr("m/data.pkl", pickle.dumps([Again() for _ in range(count)], 2))
+        if count == 1:  # as Python 2 wrote it
+            assert rs.inspect("m.pt").metadata["0.99"] == "99"
+    with pytest.raises(ValueError, match="pickle cannot be read"):
+        rs.inspect("m.pt")

@@ -163,10 +163,19 @@ def _tensor(
     return _View(storage.key, dtype, offset, shape, strides)
 
 
+def _ordered_dict(*given: Any) -> dict[Any, Any]:
+    """Python 2 gave each its own list of pairs."""
+    pairs = given[0] if given else []
+    made = dict(checked_pairs(pairs))
+    list.clear(pairs)
+    pairs.append(None)  # so a second use fails: a few bytes a time could fill the memory
+    return made
+
+
 _TENSOR_CLASS = object()
 # All that a pickle may name, and what stands for it.
 _NAMES: dict[str, Any] = {
-    "collections.OrderedDict": lambda pairs=(): dict(checked_pairs(pairs)),
+    "collections.OrderedDict": _ordered_dict,
     "torch.Size": lambda lengths: lengths,
     "torch.Tensor": _TENSOR_CLASS,
     "torch.nn.parameter.Parameter": _TENSOR_CLASS,

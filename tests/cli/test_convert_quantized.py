@@ -201,3 +201,18 @@ def test_a_shard_whose_scales_are_in_another_is_not_taken_for_plain(command):
         rs.load_into(target, f"in/{name}")
     assert not target["l.weight"].any()
     rs.load_into({"l.weight": np.zeros_like(arrays["l.weight"])}, f"in/{name}")
+
+
+@pytest.mark.parametrize(
+    ("method", "name", "dtype", "scale"),
+    [
+        ("torchao", "l._weight_qdata", ml_dtypes.float8_e4m3fn, "l._weight_scale"),
+        ("exl2", "l.q_weight", "i4", "l.q_scale_max"),
+    ],
+)
+def test_a_layout_that_only_the_config_gives_away_is_not_cast(command, method, name, dtype, scale):
+    arrays = {name: CODES.astype(dtype), scale: SCALES}
+    write_model("in", arrays, quantization_config={"quant_method": method})
+    assert "is quantised" in command("convert in out --dtype bf16").refusal()
+    assert method in command("convert in out --dequantize").refusal()
+    assert command("convert in out") == (0, "", "")

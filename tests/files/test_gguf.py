@@ -123,3 +123,9 @@ def test_a_count_of_tensors_that_is_too_low_does_not_shift_the_data():
         Path("m.gguf").write_bytes(data)
         with pytest.raises(ValueError, match="more tensors than it counts"):
             rs.load("m.gguf")
+
+
+def test_a_config_beside_a_gguf_file_does_not_make_it_a_model_of_transformers():
+    write_gguf("m.gguf", PLAIN)
+    Path("config.json").write_text("{}")
+    assert "ggml's names" in rs.convert_file(".", "out").notes[0]

@@ -88,12 +88,12 @@ def find_scaled(arrays: Mapping[str, Store], config: QuantizationConfig, path: s
     if found.weights:
         suspects = (name for names in modules.values() for name in names)
         found.extras = list(filter(_ACTIVATIONS.search, suspects))
-    if found.weights or config.schemes:
+    if found.weights or config.method:
         known = {*found.extras, *(part for each in found.weights.values() for part in each.parts)}
         found.orphans = [
             name
             for name, store in arrays.items()
-            if name not in known and _needs_scales(name, store, bool(config.schemes))
+            if name not in known and _needs_scales(name, store, bool(config.method))
         ]
     return found
 

@@ -177,6 +177,12 @@ class Conversion:
             return
         keep = self._wishes.keep
         codes = [weight.parts[0] for weight in weights.scaled.weights.values()]
+        codes += weights.scaled.orphans
+        if weights.quantization.refusal:  # whose layout may be unknown
+            known = {*codes, *weights.scaled.scales}
+            codes += (
+                n for n, store in self.arrays.items() if n not in known and holds_codes(store)
+            )
         codes = [n for n in codes if n in self.arrays and not (keep and keep(weights.prefix + n))]
         is_quantized = codes or weights.quantization.refusal
         if is_quantized and options.quantize:

@@ -91,6 +91,10 @@ def write_folder(
                 done.add(os.path.join(weights.folder, CONFIG))
             elif options.quantize:
                 report.notes.append(_NEEDS_CONFIG)
+            if config is not None and weights.contents.format == "gguf":
+                report.notes.append(
+                    "the tensors keep ggml's names, so transformers cannot load them"
+                )
             own = os.path.basename(weights.path)
             for name, members in weights_files(weights.folder).items() if root else ():
                 done.update(os.path.join(weights.folder, member) for member in members)

@@ -36,7 +36,10 @@ FRAMES = [
     functools.partial(gzip.compress, mtime=0),
     lambda data: data.decode(errors="replace").encode("utf-16"),
 ]
-_WARNINGS = "line .* is a row of totals|(?s:the trace covers .*; name a device)"
+_WARNINGS = (
+    "line .* is a row of totals|(?s:the trace covers .*; name a device)"
+    "|.* were allocated before the snapshot's history begins"
+)
 
 
 def _step():

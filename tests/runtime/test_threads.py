@@ -59,6 +59,7 @@ def test_the_default_follows_affinity():
     )
 
 
+@pytest.mark.unsanitized  # a child can inherit the lock of AddressSanitizer's own malloc
 def test_fork_and_exit_while_other_threads_copy():
     run_python(
         PRELUDE

@@ -113,8 +113,9 @@ def test_offsets_and_strides_past_4_gib(runner, is_cpu):
 
 
 LOCATE = """
-KERNEL void locate_blocks(GLOBAL i64* numbers, const Walk walk) {
-  numbers[GROUP_ID] = locate(&walk, (u32)numbers[GROUP_ID]).src;
+KERNEL void locate_blocks(GLOBAL i64* numbers, CONSTANT Walk* walk) {
+  const Offsets offsets = {0, 0};
+  numbers[GROUP_ID] = locate(walk, offsets, (u32)numbers[GROUP_ID]).src;
 }
 """
 
@@ -131,6 +132,7 @@ def test_division_is_exact_up_to_the_largest_launch(runner):
         starts = np.append(rng.integers(rows, size=499), rows - 1) * extent
         numbers = np.concatenate([starts, starts + extent - 1])
         buffer = runner.upload(numbers)
-        kernel(runner.queue, numbers.shape, (1,), buffer, walk.Walk(region).pack(1))
+        packed = runner.upload(np.frombuffer(walk.Walk(region).pack(1), "uint8"))
+        kernel(runner.queue, numbers.shape, (1,), buffer, packed)
         expected = (numbers // extent << 32) + numbers % extent
         assert np.array_equal(runner.download(buffer).view("int64"), expected), extent

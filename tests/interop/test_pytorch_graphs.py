@@ -1,6 +1,7 @@
 """Restride under PyTorch's compiler, tracers, `vmap` and autograd."""
 
 import io
+import sys
 
 import numpy as np
 import pytest
@@ -207,3 +208,9 @@ def test_a_new_process_compiles_and_loads_an_export(tmp_path):
         step = torch.compile(lambda x: rs.convert(x, "f2") + 1, fullgraph=True, backend="eager")
         assert step(x).tolist() == [[2] * 3] * 2
     """)
+
+
+def test_a_program_may_block_pytorch_after_it_has_compiled(monkeypatch):
+    pytest.importorskip("torch._dynamo")
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert rs.convert([1, 2], "f4").tolist() == [1, 2]

@@ -16,7 +16,10 @@ _entry_points: list[CodeType] = []
 
 def is_compiling() -> bool:
     """Whether Dynamo is reading this line. It reads whatever a compiled function leads to."""
-    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+    if "torch._dynamo" not in sys.modules:
+        return False
+    torch = sys.modules.get("torch")  # None where a program has blocked its import
+    return torch is not None and torch.compiler.is_dynamo_compiling()
 
 
 def is_tensor(x: object) -> bool:

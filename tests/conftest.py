@@ -7,7 +7,7 @@ from support.engines import FOREIGN_ISAS, EmulatedEngine, NativeEngine
 
 from restride._core import _native
 
-pytest_plugins = ["support.rerun"]
+pytest_plugins = ["support.peers", "support.rerun"]
 
 # Two devices. PoCL reads this when it is loaded, which is on the first use of OpenCL.
 os.environ.setdefault("POCL_DEVICES", "pthread pthread")
@@ -71,7 +71,7 @@ def pytest_make_collect_report(collector):
 
 
 def _forbid_skips_in_ci(report):
-    if report.skipped and os.environ.get("CI"):
+    if report.skipped and os.environ.get("CI") and not hasattr(report, "absent_peer"):
         report.outcome = "failed"
         report.longrepr = f"CI allows no skips: {report.longrepr}"
     return report

@@ -22,7 +22,7 @@ def _has_bindings():
 
 def cu():
     if not _has_bindings():
-        pytest.skip("cuda-bindings is missing: pip install cuda-bindings")
+        pytest.importorskip("cuda.bindings")
     from cuda.bindings import driver
 
     return driver

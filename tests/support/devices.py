@@ -17,6 +17,7 @@ def opencl_devices():
     """Two of them. Without a driver the test skips, which conftest.py forbids in CI."""
     found = devices_of("opencl")
     if isinstance(found, str):
+        pytest.importorskip("pyopencl")
         pytest.skip(found)
     if len(found) < 2:
         pytest.skip("two OpenCL devices are needed: install Debian's pocl-opencl-icd")

@@ -25,7 +25,7 @@ except ImportError:
 class Runner:
     def __init__(self, platform="Portable Computing Language", edit=lambda text: text):
         if cl is None:
-            pytest.skip("pyopencl is missing: pip install pyopencl")
+            pytest.importorskip("pyopencl")
         try:
             found = [p for p in cl.get_platforms() if p.name == platform]
         except cl.Error:

@@ -19,7 +19,7 @@ CXX_FILES := $(shell find csrc src tests -name '*.cpp' -o -name '*.h')
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*.cmake) \
 	$(filter csrc/%,$(CXX_FILES)) $(shell find src -name __init__.py)
 
-.PHONY: run tools build test test-slow test-sanitizers test-packages test-oldest test-gpu lint format
+.PHONY: run tools build test test-slow test-sanitizers test-packages test-oldest test-gpu lint format docs
 
 # A short benchmark.
 run: $(VENV)/.built
@@ -66,6 +66,10 @@ lint: $(VENV)/.tools $(VENV)/.built
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+# The manual as a site, in build/site. A broken link or a malformed docstring fails.
+docs: $(VENV)/.tools
+	$(BIN)/zensical build --clean --strict
 
 format: $(VENV)/.tools
 	$(BIN)/ruff format

@@ -1,26 +1,34 @@
-"""Each page's examples run in order, in an empty folder with the sample files that they name."""
+"""Each page's examples run in order, in an empty folder with the sample files that they name.
 
+A `text` block right after an example is its output, and is compared with what it prints, unless
+`<!-- output varies -->` stands between the two.
+"""
+
+import io
 import re
 import shlex
+from contextlib import redirect_stderr, redirect_stdout
 
 import pytest
 from public_api import describe_command
 from support.cuda import cuda_devices
 from support.devices import opencl_devices
 from support.engines import tuned
-from support.manual import PAGES, commands_in_prose, examples_of
+from support.manual import PAGES, commands_in_prose, examples_of, is_as_shown
 from support.samples import SAMPLES
 
 import restride as rs
 from restride._cli import _build_parser, main
 
 _USES_A_DEVICE = re.compile(r"opencl:0|rs\.devices\(\)")
-_TAKES_SECONDS = re.compile(r"^(bench|time) |timeit\(|compare\(|profile\.json", re.MULTILINE)
+_TAKES_SECONDS = re.compile(
+    r"^(bench|time) |timeit\(|compare\(|profile\.json|huggingface_hub", re.MULTILINE
+)
 
 
 def runnable_text(page):
     codes = [example.code for example in examples_of(page) if not example.excuse]
-    return "\n".join(code if isinstance(code, str) else shlex.join(code) for code in codes)
+    return "\n".join(c if isinstance(c, str) else "\n".join(map(shlex.join, c)) for c in codes)
 
 
 def run_page(page, device="opencl:0"):
@@ -28,18 +36,35 @@ def run_page(page, device="opencl:0"):
     for name, write in SAMPLES.items():
         if re.search(rf"(?<![\w.]){re.escape(name)}(?![\w.])", text):
             write(name)
-    for code, line, excuse in examples_of(page):
-        if isinstance(code, str):
-            # Padded, so that a traceback shows the page's own lines.
-            source = "\n" * (line - 1) + code.replace("opencl:0", device)
-            program = compile(source, page, "exec")
-            if not excuse:
-                exec(program, names)
-        elif excuse:
-            _build_parser().parse_args(code)
+    for example in examples_of(page):
+        with redirect_stdout(io.StringIO()) as printed:
+            if isinstance(example.code, str):
+                run_python(page, example, names, device)
+            else:
+                with redirect_stderr(printed):
+                    run_commands(page, example, device, printed)
+        if example.output is not None and not example.excuse:
+            found = printed.getvalue().replace(device, "opencl:0")
+            is_right = found if example.output_varies else is_as_shown(found, example.output)
+            assert is_right, f"{page.name}:{example.line} printed:\n{found}"
+
+
+def run_python(page, example, names, device):
+    # Padded, so that a traceback shows the page's own lines.
+    source = "\n" * (example.line - 1) + example.code.replace("opencl:0", device)
+    program = compile(source, page, "exec")
+    if not example.excuse:
+        exec(program, names)
+
+
+def run_commands(page, example, device, printed):
+    for words in example.code:
+        if example.excuse:
+            _build_parser().parse_args(words)
         else:
-            status = main([word.replace("opencl:0", device) for word in code])
-            assert status == 0, f"{page.name}:{line}: restride {shlex.join(code)}"
+            status = main([word.replace("opencl:0", device) for word in words])
+            where = f"{page.name}:{example.line}: restride {shlex.join(words)}"
+            assert status == 0, f"{where}\n{printed.getvalue()}"
 
 
 def cases():
@@ -94,6 +119,9 @@ def test_commands_in_prose_exist():
         ("<!-- not run: needs a GPU -->\n```sh\nrestride info --no-such-flag\n```\n", SystemExit),
         ("<!-- not run: it fails -->\n```python\n1 / 0\n```\n", AssertionError),
         ("```\n1 / 0\n```\n", AssertionError),
+        ("```python\nprint(1)\n```\n\n```text\n2\n```\n", AssertionError),
+        ("```sh\nrestride info\n```\n\n```text\nsomething else\n```\n", AssertionError),
+        ("```python\n1\n```\n<!-- output varies -->\n```text\n1\n```\n", AssertionError),
     ],
 )
 def test_a_bad_example_fails(text, error, tmp_path):

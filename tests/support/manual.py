@@ -1,5 +1,6 @@
 """The examples in the README and under docs/."""
 
+import doctest
 import re
 import shlex
 import textwrap
@@ -15,15 +16,20 @@ _BLOCK = re.compile(
     r"^ *``` *(?P<language>\S*)[^\n]*\n(?P<text>.*?)^ *```$",
     re.MULTILINE | re.DOTALL,
 )
+_OUTPUT = re.compile(
+    r"\s*(?P<varies><!-- output varies -->\s*)?```text\n(?P<text>.*?)```", re.DOTALL
+)
 _SHELLS = ("sh", "bash", "shell", "console")
 
 
 class Example(NamedTuple):
-    """Python source, or the arguments of one `restride` command."""
+    """Python source, or the arguments of each `restride` command of a block."""
 
-    code: str | list[str]
+    code: str | list[list[str]]
     line: int
     excuse: str | None
+    output: str | None  # the `text` block that follows it
+    output_varies: bool
 
 
 def examples_of(page):
@@ -34,12 +40,26 @@ def examples_of(page):
         assert excuse in (None, *_EXCUSES), f"{where}: `not run:` takes one of {_EXCUSES}"
         assert block["language"], f"{where}: name the block's language; `text` is not run"
         if block["language"] in ("python", "py"):
-            found.append(Example(textwrap.dedent(block["text"]), line, excuse))
-        elif block["language"] in _SHELLS:
-            for command in block["text"].replace("\\\n", "").splitlines():
-                if match := re.match(r"\s*(?:\$ )?(?:python3? -m |\S*/)?restride (.*)", command):
-                    found.append(Example(shlex.split(match[1], comments=True), line, excuse))
+            code = textwrap.dedent(block["text"])
+        else:
+            code = _commands(block["text"]) if block["language"] in _SHELLS else []
+        if code:
+            output = _OUTPUT.match(text, block.end())
+            shown = (output["text"], bool(output["varies"])) if output else (None, False)
+            found.append(Example(code, line, excuse, *shown))
     return found
+
+
+def _commands(script):
+    lines = script.replace("\\\n", "").splitlines()
+    matches = (re.match(r"\s*(?:\$ )?(?:python3? -m |\S*/)?restride (.*)", line) for line in lines)
+    return [shlex.split(match[1], comments=True) for match in matches if match]
+
+
+def is_as_shown(printed, shown):
+    """As doctest compares: `...` stands for any text, and any run of spaces is like another."""
+    flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+    return doctest.OutputChecker().check_output(shown, printed, flags)
 
 
 def commands_in_prose(page):

@@ -42,8 +42,8 @@ def prefetch(
 ) -> Generator[Any, None, None]:
     """Yields each batch as `to(batch, device)` would give it, while a thread loads the next ones.
 
-    >>> [batch["x"].item() for batch in prefetch(({"x": np.array(i)} for i in range(3)), "cpu")]
-    [0, 1, 2]
+    >>> next(prefetch([np.array(7)], "cpu")).item()
+    7
 
     At most `depth` batches are loaded ahead. A loader may reuse its buffers. `transform` gets each
     uploaded tree of Tensors on that thread, where its Restride calls default to the upload's

@@ -9,15 +9,64 @@ from restride._timing.rounds import measure
 
 
 def timeit(fn: Callable[[], object], *, max_time: float = 2, **options: Unpack[Keywords]) -> Timing:
-    """Times `fn()` until its work has ended, on every device in use and in what it returns.
+    """Times a function until its work has ended, on whichever device that work runs.
 
-    >>> timeit(lambda: x @ x).wall  # doctest: +SKIP
-    0.0141
+    The timer waits for every device that is in use, and for the arrays that `fn` returns. So
+    return the results of JAX and MLX: an array that was dropped cannot be waited for.
 
-    It stops when the median is known to within `precision` (0.01), or `max_time` seconds after
-    the first call. `setup()` runs before each call, untimed. `sync()` waits for anything else.
-    `cold=True` empties the caches before each call. `nbytes` is what a call moves, for GB/s.
-    `warmup`, `rounds` and `batch` fix how many untimed calls, samples, and calls in a sample.
+    Parameters
+    ----------
+    fn
+        The function to time. It takes no arguments.
+    max_time
+        The seconds to spend after the first call. One warm-up call and one sample always run.
+    **options
+        The keywords under "Other Parameters".
+
+    Other Parameters
+    ----------------
+    precision : float
+        Stop early once the 95% interval reaches no further than this share of the time to each
+        side. The default is 0.01.
+    setup : callable
+        Called before each call of `fn`, and not timed. Its work is waited for first.
+    sync : callable
+        Called before the clock stops, to wait for work that the timer cannot find by itself.
+    cold : bool
+        Before each call, fill the CPU's caches, and the L2 cache of each CUDA GPU in use, with
+        other data. The caches of other GPUs stay warm.
+    nbytes : int
+        The bytes that one call moves. The result then has a `bandwidth`.
+    warmup : int
+        The number of untimed calls after the first. By default the warm-up lasts until the calls
+        stop getting faster.
+    rounds : int
+        Take exactly this many samples, whatever `max_time` and `precision` say.
+    batch : int
+        The number of calls in one sample. By default it is just large enough to hide the timer's
+        own cost. With `setup` or `cold` it is always 1.
+
+    Returns
+    -------
+    Timing
+        The times of one call, in seconds. It prints as a table.
+
+    Raises
+    ------
+    TypeError
+        If `fn` is not callable or returns a coroutine, or an option is unknown or has a wrong
+        type. An exception from `fn` itself comes through, with a note that names the function.
+    ValueError
+        If an option is out of range, or `batch` is over 1 together with `setup` or `cold`.
+
+    Examples
+    --------
+    >>> x = np.ones((100, 100))
+    >>> timing = rs.timeit(lambda: x @ x, warmup=1, rounds=10)
+    >>> len(timing.samples)
+    10
+    >>> 0 < timing.best <= timing.wall
+    True
     """
     check_callable("timeit", "fn", fn)
     name = str(getattr(fn, "__name__", type(fn).__name__))

@@ -92,8 +92,19 @@ class Drafts(ExitStack):
             self.make_folder(os.path.dirname(path))
             self._folders.append(path)
 
-    def add(self, path: str, size: int, *, follows: bool = True, overwrite: bool = False) -> Draft:
-        """A new file of `size` bytes. Unless it `follows` a symbolic link, it replaces the link."""
+    def add(
+        self,
+        path: str,
+        size: int,
+        *,
+        follows: bool = True,
+        overwrite: bool = False,
+        is_named: bool = False,
+    ) -> Draft:
+        """A new file of `size` bytes. Unless it `follows` a symbolic link, it replaces the link.
+
+        One that `is_named` stays closed, so that a library can open it by its `hidden` name.
+        """
         overwrite = overwrite or self.overwrite
         old = _file_to_replace(path, overwrite)
         follows = follows and self._follows_links and os.path.islink(path)
@@ -101,12 +112,12 @@ class Drafts(ExitStack):
         folder = os.path.dirname(target)
         while folder in self._folders or folder == self.new_folder:  # which do not exist yet
             folder = os.path.dirname(folder)
-        draft = Draft(path, target, _hidden_name(folder), old)
+        draft = Draft(path, target, hidden_name(folder), old)
         draft.overwrite = overwrite
         draft.awaits_disk = old is not None or not self.is_derived
         if len(self._drafts) == _FEW_FILES:
             self._most_open += spare_descriptors() * 3 // 4
-        stays_open = len(self._drafts) < self._most_open
+        stays_open = not is_named and len(self._drafts) < self._most_open
         self._drafts.append(draft)
         # Registered first, so that an interrupt can never fall between creation and this.
         self.callback(_remove, draft.hidden)
@@ -172,7 +183,7 @@ class Drafts(ExitStack):
             undo.pop_all()
 
     def _publish_folder(self, path: str) -> None:
-        hidden = _hidden_name(os.path.dirname(path))
+        hidden = hidden_name(os.path.dirname(path))
         self.callback(shutil.rmtree, hidden, ignore_errors=True)
         for folder in (path, *self._folders):
             os.mkdir(hidden + folder.removeprefix(path))
@@ -183,7 +194,7 @@ class Drafts(ExitStack):
         _rename(hidden, path)
 
 
-def _hidden_name(folder: str) -> str:
+def hidden_name(folder: str) -> str:
     return os.path.join(folder, f".restride-{secrets.token_hex(8)}.part")
 
 

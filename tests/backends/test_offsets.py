@@ -32,3 +32,21 @@ def test_copies_into_many_slots_share_their_programs(device, monkeypatch, is_sca
     expected = data.transpose(0, 2, 1)
     assert np.array_equal(values(slots), expected * scale + shift if is_scaled else expected)
     assert 0 < len(prepared) <= 16
+
+
+@pytest.mark.parametrize("dtype", ["f4", pytest.param("f8", marks=pytest.mark.slow)])
+def test_single_factors_are_arguments_of_one_program(device, monkeypatch, dtype):
+    data = np.arange(21, dtype="u1").reshape(3, 7)
+    source, result = rs.asarray(data, device=device), rs.empty((3, 7), dtype, device=device)
+    backend, launched = context_of(device).backend, []
+    launch = backend.launch
+    monkeypatch.setattr(backend, "launch", lambda *given: launched.append(given) or launch(*given))
+    factors = [(1 / 255, -0.5), (-3, np.float16(2)), (np.full((1, 1), 1e-40), 0.0)]
+    for scale, shift in factors:
+        with monkeypatch.context() as patch:
+            patch.setattr(backend, "upload", None)
+            rs.copyto(result, source, scale=scale, shift=shift)
+        expected = data * np.array(scale, dtype) + np.array(shift, dtype)
+        assert np.array_equal(values(result), expected)
+    assert len({id(program) for _, program, _, _ in launched}) == 1
+    assert [len(buffers) for _, _, buffers, _ in launched] == [2] * len(factors)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import numpy as np
 
 import restride as rs
-from restride._backends.contract import Backend, DriverError, Listing, Memory
+from restride._backends.contract import BY_VALUE, Backend, DriverError, Listing, Memory
 
 
 def discover():
@@ -65,9 +65,11 @@ class Threads(Backend):
 
     def launch(self, queue, program, buffers, offsets):
         shape, placements, options = program
-        buffers = (*buffers, buffers[-1])  # scale and shift share their table
+        buffers = (*buffers, buffers[-1], None)  # scale and shift share their table
         dst, src, *factors = (
-            np.ndarray(shape, each.dtype, buffer, offset + each.offset, each.strides)
+            np.array(offset, f"i{each.dtype.itemsize}").view(each.dtype)
+            if each.offset == BY_VALUE
+            else np.ndarray(shape, each.dtype, buffer, offset + each.offset, each.strides)
             for each, buffer, offset in zip(placements, buffers, offsets, strict=False)
         )
         return queue.submit(

@@ -24,6 +24,8 @@ Bytes: TypeAlias = NDArray[Any]  # dense host memory
 
 # Bytes. Every buffer starts at a multiple of this, and no kernel needs more.
 BUFFER_ALIGNMENT = 16
+# As the offset of both factors' placements: they are single numbers, and lie in no buffer.
+BY_VALUE = -1
 
 
 class UnavailableError(RuntimeError):
@@ -132,16 +134,17 @@ class Backend(Queues, Protocol):
     ) -> Program:
         """A strided copy and cast of at least one element. It may have to build kernels.
 
-        `factors` are none, or scale and shift in one table. The program serves arrays at any
-        offset with the same remainder, so that it can be cached.
+        `factors` are none, or scale and shift, in one table or BY_VALUE. The program serves arrays
+        at any offset with the same remainder, so that it can be cached.
         """
 
     def launch(
         self, queue: Queue, program: Program, buffers: tuple[Buffer, ...], offsets: tuple[int, ...]
     ) -> Fence:
-        """The buffers are dst, src and, if the program has factors, their table.
+        """The buffers are dst, src and, if the program has one, the table of factors.
 
         Each of the program's placements has an offset to add, a multiple of BUFFER_ALIGNMENT.
+        A factor that is BY_VALUE has its bits there instead, as a signed integer.
         """
 
 

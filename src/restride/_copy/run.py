@@ -190,9 +190,14 @@ def _overlaps(dst: TensorBase, src: TensorBase) -> bool:
 
 
 def tabulated(cast: Cast, source: DType, target: DType, device: Device, call: Call) -> Cast:
-    """The cast with its factors as a table on `device`. The originals may then change."""
+    """The cast with its factors as a table on `device`. The originals may then change.
+
+    Two numbers that the host has at hand stay there, and become arguments of a device's kernel.
+    """
     operation = call.operation
     if not cast.factors or (cast.is_table and device_of(cast.factors[0], operation) is device):
+        return cast
+    if device is not CPU and cast.is_uniform and all(map(_is_at_hand, cast.factors)):
         return cast
     dtype = working_dtype(source, target, operation)
     cast, copies = allocation.allocate_table(cast, dtype, device, operation)
@@ -203,6 +208,12 @@ def tabulated(cast: Cast, source: DType, target: DType, device: Device, call: Ca
         else:
             issue(copy, Call(operation, call.stream, True, call.borrow and not factor.is_host))
     return cast
+
+
+def _is_at_hand(factor: TensorBase) -> bool:
+    storage = factor._storage
+    is_settled = storage.pending is None or (storage.is_ready and not storage.has_failed)
+    return storage.is_host and is_settled and not storage.external_streams
 
 
 def warn_of_blocking(operation: str) -> None:

@@ -6,7 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from restride._backends.contract import BUFFER_ALIGNMENT, Backend, DriverError, Placement, Program
+from restride._backends.contract import (
+    BUFFER_ALIGNMENT,
+    BY_VALUE,
+    Backend,
+    DriverError,
+    Placement,
+    Program,
+)
 from restride._backends.cpu import HOST
 from restride._copy import allocation, host
 from restride._copy.description import Copy
@@ -14,6 +21,8 @@ from restride._copy.plan import Plan, Step
 from restride._core import _native
 from restride._core._native import TensorBase
 from restride._core.cast import NO_CAST, CastOptions
+from restride._core.dtypes import DType
+from restride._core.factors import working_dtype
 from restride._core.layout import Shape
 from restride._core.views import relaid
 from restride._runtime.device import Device
@@ -143,11 +152,22 @@ def _outlast(queue: CommandQueue, event: Event) -> None:
 
 def _launch_arguments(queue: Any, copy: Copy) -> tuple[Any, ...]:
     dst, src, (_, options, factors, _), _ = copy
-    operands = dst, src, *factors
+    is_by_value = bool(factors) and factors[0]._storage.is_host
+    operands = (dst, src) if is_by_value else (dst, src, *factors)
     placements = [(x.dtype, x.strides, x._offset % BUFFER_ALIGNMENT) for x in operands]
+    offsets = [x._offset - x._offset % BUFFER_ALIGNMENT for x in operands]
+    if is_by_value:
+        work = working_dtype(src.dtype, dst.dtype, "copy")
+        placements += [(work, (), BY_VALUE)] * 2
+        offsets += [_bits_of(factor, work) for factor in factors]
     program = _prepare(queue.backend, queue.place, dst.shape, options, *placements)
-    offsets = tuple([x._offset - x._offset % BUFFER_ALIGNMENT for x in operands])
-    return program, tuple([x._storage.buffer for x in operands[:3]]), offsets
+    return program, tuple([x._storage.buffer for x in operands[:3]]), tuple(offsets)
+
+
+def _bits_of(number: TensorBase, dtype: DType) -> int:
+    value = np.empty(number.shape, dtype)
+    _native.copy(value, _native.unguarded_ndarray(number), False, False)
+    return int.from_bytes(value.tobytes(), "little", signed=True)
 
 
 @functools.lru_cache(1024)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
-from restride._backends.contract import Placement
+from restride._backends.contract import BY_VALUE, Placement
 from restride._backends.kernels.program import (
     GROUP_SIZE,
     TURNS,
@@ -46,12 +46,13 @@ def plan_copy(
 ) -> tuple[Launch, ...]:
     """The launches that copy `src` to `dst`, in any order. The two must not overlap.
 
-    `factors` are scale and shift, in the working dtype, aligned, and both in one table.
+    `factors` are scale and shift, in the working dtype, aligned, and both in one table or BY_VALUE.
     `most_threads` is the largest group that the device can run.
     """
     if 0 in shape or dst.dtype.itemsize == 0:
         return ()
-    operands = (dst, src, *factors)
+    has_table = bool(factors) and factors[0].offset != BY_VALUE
+    operands = (dst, src, *factors) if has_table else (dst, src)
     axes = [Axis(*axis) for axis in zip(shape, *(each.strides for each in operands), strict=True)]
     axes = [axis for axis in axes if axis.extent > 1]
     dst_grain = math.gcd(dst.offset, *(axis.dst_stride for axis in axes))
@@ -62,17 +63,17 @@ def plan_copy(
     else:
         program = choose_program(dst.dtype, src.dtype, options, dst_grain, src_grain, is_cpu)
     group_size = 1 if is_cpu else min(1 << (most_threads.bit_length() - 1), GROUP_SIZE)
-    program = program._replace(group_size=group_size)
+    program = program._replace(group_size=group_size, has_table=has_table)
     word = program.dst.size
     axes.append(Axis(dst.dtype.itemsize // word, word, word))
     plan = _plan_for_cpu if is_cpu else _plan_for_gpu
-    regions = split(simplify(axes, *(each.offset for each in operands)), bool(factors))
+    regions = split(simplify(axes, *(each.offset for each in operands)), has_table)
     return tuple(launch for region in regions for launch in plan(program, region))
 
 
 def _launch(program: Program, kernel: str, walk: Walk, blocks_per_group: int) -> Launch:
     groups = -(-walk.blocks // blocks_per_group)
-    packed = walk.pack(blocks_per_group, program.work is not None)
+    packed = walk.pack(blocks_per_group, program.has_table)
     return Launch(program, kernel, packed, groups, program.group_size)
 
 

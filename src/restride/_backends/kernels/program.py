@@ -32,6 +32,7 @@ class Program(NamedTuple):
     is_cpu: bool
     work: Format | None = None  # of the factors, if it scales
     group_size: int = GROUP_SIZE  # a power of two
+    has_table: bool = False  # or else any factors are arguments
 
     @property
     def lanes(self) -> int:
@@ -111,7 +112,8 @@ def source(program: Hashable, *, has_float64: bool = True, has_subnormals: bool 
         "SATURATE": int(program.options.saturate),
         "ROUND_TO_NEAREST": int(program.options.round_to_nearest),
         "IS_ALIGNED": int(program.is_aligned),
-        "MOST_DIGITS": most_digits(work is not None),
+        "MOST_DIGITS": most_digits(program.has_table),
+        "HAS_TABLE": int(program.has_table),
         "GROUP_SIZE": program.group_size,
         "TURNS": TURNS,
         "LANES": program.lanes,

@@ -1,13 +1,13 @@
 // Where a launch's blocks lie. walk.py packs these structs.
 
-// What only a program that scales has: a table of factors, and places and steps in it.
-// OpenCL C 1.2 has no variadic macros, so the argument of IF_SCALED has no comma.
-#if WORK_WIDTH
-#define IF_SCALED(code) code
+// What only a program with a table of factors has: the table, and places and steps in it.
+// OpenCL C 1.2 has no variadic macros, so the argument of IF_TABLE has no comma.
+#if HAS_TABLE
+#define IF_TABLE(code) code
 #define TABLE_PARAMETER(qualifier) GLOBAL const u8* qualifier table,
 #define TABLE_ARGUMENT table,
 #else
-#define IF_SCALED(code)
+#define IF_TABLE(code)
 #define TABLE_PARAMETER(qualifier)
 #define TABLE_ARGUMENT
 #endif
@@ -15,20 +15,20 @@
 // A block spans two axes: x, along which the destination is densest, and y.
 typedef struct {
   i64 dst_stride, src_stride;
-  IF_SCALED(i64 scale_stride; i64 shift_stride;)
+  IF_TABLE(i64 scale_stride; i64 shift_stride;)
   u32 extent, block;
 } Side;
 
 // One digit of a block's number. The first two count blocks along x and y.
 typedef struct {
   i64 dst_stride, src_stride;
-  IF_SCALED(i64 scale_stride; i64 shift_stride;)
+  IF_TABLE(i64 scale_stride; i64 shift_stride;)
   u32 extent, reciprocal;
 } Digit;
 
 typedef struct {
   i64 dst_offset, src_offset;
-  IF_SCALED(i64 scale_offset; i64 shift_offset;)
+  IF_TABLE(i64 scale_offset; i64 shift_offset;)
   Side x, y;
   u32 blocks, blocks_per_group, rank, padding;
   Digit digits[MOST_DIGITS];
@@ -37,13 +37,15 @@ typedef struct {
 // Where the arrays start in their buffers. Kept out of the walk, so that one walk serves them all.
 typedef struct {
   i64 dst, src;
-  IF_SCALED(i64 scale; i64 shift;)
+#if WORK_WIDTH
+  i64 scale, shift;  // without a table, the bits of the factors themselves
+#endif
 } Offsets;
 
 typedef struct {
   i64 dst, src;
   u32 width, height;  // along x and y; smaller at the edges
-  IF_SCALED(i64 scale; i64 shift;)
+  IF_TABLE(i64 scale; i64 shift;)
 } Block;
 
 #define COPY_KERNEL(name)                                                  \
@@ -54,21 +56,25 @@ typedef struct {
 // In a kernel: its walk, a block by its number, and the factors of the element at (x, y) in one.
 #define WALK POINTER_TO(given_walk)
 #define BLOCK(number) locate(WALK, offsets, number)
-#define FACTORS(block, x, y) read_factors(TABLE_ARGUMENT WALK, block, x, y)
+#define FACTORS(block, x, y) read_factors(TABLE_ARGUMENT WALK, offsets, block, x, y)
 
-INLINE Factors read_factors(TABLE_PARAMETER() CONSTANT Walk* walk, Block block, i64 x, i64 y) {
+INLINE Factors read_factors(TABLE_PARAMETER() CONSTANT Walk* walk, Offsets offsets, Block block,
+                            i64 x, i64 y) {
   Factors factors = {0, 0};
-#if WORK_WIDTH
+#if HAS_TABLE
   const i64 scale = block.scale + x * walk->x.scale_stride + y * walk->y.scale_stride;
   const i64 shift = block.shift + x * walk->x.shift_stride + y * walk->y.shift_stride;
   factors.scale = *(GLOBAL const WORK*)(table + scale);
   factors.shift = *(GLOBAL const WORK*)(table + shift);
+#elif WORK_WIDTH
+  factors.scale = (WORK)offsets.scale;
+  factors.shift = (WORK)offsets.shift;
 #endif
   return factors;
 }
 
 INLINE int do_factors_vary(Side side) {
-  return 0 IF_SCALED(| (side.scale_stride != 0) | (side.shift_stride != 0));
+  return 0 IF_TABLE(| (side.scale_stride != 0) | (side.shift_stride != 0));
 }
 
 INLINE int ceil_log2(u32 x) { return 31 - leading_zeros32(2 * x - 1); }
@@ -80,8 +86,8 @@ INLINE u32 take_digit(Block* block, u32* number, Digit digit) {
   *number = rest;
   block->dst += index * digit.dst_stride;
   block->src += index * digit.src_stride;
-  IF_SCALED(block->scale += index * digit.scale_stride;)
-  IF_SCALED(block->shift += index * digit.shift_stride;)
+  IF_TABLE(block->scale += index * digit.scale_stride;)
+  IF_TABLE(block->shift += index * digit.shift_stride;)
   return index;
 }
 
@@ -89,8 +95,8 @@ INLINE Block locate(CONSTANT Walk* walk, Offsets offsets, u32 number) {
   Block block;
   block.dst = offsets.dst + walk->dst_offset;
   block.src = offsets.src + walk->src_offset;
-  IF_SCALED(block.scale = offsets.scale + walk->scale_offset;)
-  IF_SCALED(block.shift = offsets.shift + walk->shift_offset;)
+  IF_TABLE(block.scale = offsets.scale + walk->scale_offset;)
+  IF_TABLE(block.shift = offsets.shift + walk->shift_offset;)
   const u32 x = take_digit(&block, &number, walk->digits[0]) * walk->x.block;
   const u32 y = take_digit(&block, &number, walk->digits[1]) * walk->y.block;
   NO_UNROLL for (u32 i = 2; i < walk->rank; ++i) take_digit(&block, &number, walk->digits[i]);

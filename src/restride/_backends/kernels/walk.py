@@ -10,9 +10,9 @@ from typing import NamedTuple
 MOST_ELEMENTS = 1 << 30
 
 
-def most_digits(is_scaled: bool) -> int:
+def most_digits(has_table: bool) -> int:
     """As many as keep a kernel's arguments within 1024 bytes."""
-    return 20 if is_scaled else 32
+    return 20 if has_table else 32
 
 
 _OFFSETS = {count: struct.Struct(f"<{count}q") for count in (2, 4)}
@@ -78,20 +78,20 @@ def simplify(axes: Iterable[Axis], *offsets: int) -> Region:
     return region._replace(axes=tuple(merged) or (NO_AXIS,))
 
 
-def split(region: Region, is_scaled: bool = False) -> Iterator[Region]:
+def split(region: Region, has_table: bool = False) -> Iterator[Region]:
     """Parts that are small enough for one launch."""
     long = [i for i, axis in enumerate(region.axes) if axis.extent > 1]
     if region.size > MOST_ELEMENTS:
         index = max(long, key=lambda i: region.axes[i].extent)
-    elif len(long) + 2 > most_digits(is_scaled):  # x and y are digits even at length 1
+    elif len(long) + 2 > most_digits(has_table):  # x and y are digits even at length 1
         index = min(reversed(long), key=lambda i: region.axes[i].extent)
     else:
         yield region
         return
     extent = region.axes[index].extent
     middle = 1 << ((extent - 1).bit_length() - 1)  # a power of two keeps both parts aligned
-    yield from split(region.cut(index, 0, middle), is_scaled)
-    yield from split(region.cut(index, middle, extent), is_scaled)
+    yield from split(region.cut(index, 0, middle), has_table)
+    yield from split(region.cut(index, middle, extent), has_table)
 
 
 class Walk(NamedTuple):
@@ -117,8 +117,8 @@ class Walk(NamedTuple):
     def blocks(self) -> int:
         return math.prod(digit.extent for digit in self.digits)
 
-    def pack(self, blocks_per_group: int, is_scaled: bool = False) -> bytes:
-        digits, operands = self.digits, 4 if is_scaled else 2
+    def pack(self, blocks_per_group: int, has_table: bool = False) -> bytes:
+        digits, operands = self.digits, 4 if has_table else 2
         entry = struct.Struct(f"<{operands}qII")
         parts = [struct.pack(f"<{operands}q", *self.region[1:][:operands])]
         for axis, block in self.sides:
@@ -127,5 +127,5 @@ class Walk(NamedTuple):
         for extent, *strides in digits:
             reciprocal = -(-(1 << (31 + (extent - 1).bit_length())) // extent)
             parts.append(entry.pack(*strides[:operands], extent, reciprocal))
-        parts.append(bytes(entry.size * (most_digits(is_scaled) - len(digits))))
+        parts.append(bytes(entry.size * (most_digits(has_table) - len(digits))))
         return b"".join(parts)

@@ -105,6 +105,20 @@ def test_a_value_overflows_when_it_rounds_past_the_largest(target, saturate):
             assert count_overflows(values, rs.convert(values, target, saturate=saturate)) == count
 
 
+@pytest.mark.parametrize("source", FLOATS, ids=str)
+def test_losses_are_counted_for_every_pair_of_floats(source):
+    rng = np.random.default_rng(0)
+    values = rng.integers(0, 256, 5003 * source.itemsize, np.uint8).view(source)
+    values[::7] = [0.0, -0.0] * 357 + [0.0]
+    before = rs.convert(values, "f8")
+    for target in FLOATS:
+        result, losses = rs.convert(values, target), Losses()
+        after = rs.convert(result, "f8")
+        losses.watcher(["x"])((slice(0, len(values)),), values, result)
+        assert losses.underflows["x"] == ((before != 0) & (after == 0)).sum()
+        assert losses.overflows["x"] == (np.isfinite(before) & ~np.isfinite(after)).sum()
+
+
 def test_memory_does_not_grow_with_a_tensor(command, monkeypatch):
     monkeypatch.setattr(loop, "PIECE_BYTES", 2**17)
     write("in.safetensors", {"w": np.ones(2**22, "f4")})

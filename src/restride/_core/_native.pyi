@@ -108,6 +108,9 @@ def describe_copy(dst: NDArray[Any], src: NDArray[Any], /) -> str: ...
 def empty(shape: Sequence[int], dtype: np.dtype[Any], order: Sequence[int], /) -> NDArray[Any]:
     """`order` lists the axes, slowest first; an empty one means C order."""
 
+def count_extremes(values: NDArray[Any], mask: int, limit: int, /) -> tuple[int, int]:
+    """Of a dense array's bits under `mask`: how many are zero, and how many reach `limit`."""
+
 def largest_magnitude(values: NDArray[Any], /) -> float:
     """As a float32; NaN if there is one. None of these three takes an empty array."""
 

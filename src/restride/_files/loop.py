@@ -7,6 +7,7 @@ and casts those, and each is written while the next is prepared.
 """
 
 import functools
+import itertools
 import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -39,7 +40,7 @@ Progress = Callable[[int, int], None]
 Watcher = Callable[[Block, NDArray[Any], NDArray[Any]], None]
 
 PIECE_BYTES = 2**20
-# Writes to one file take turns in the kernel, so more threads would only queue there.
+# More would mostly queue for the files, and for the interpreter.
 _MOST_THREADS = 4
 _NOT_WORTH_A_THREAD = 2**18
 
@@ -77,45 +78,59 @@ def copy_all(copies: Iterable[Copy], max_memory: int, progress: Progress | None 
     loop = _Loop(small + large, progress)
     threads = max(min(_native.threads(), _MOST_THREADS, small // PIECE_BYTES), 1)
     piece_bytes = min(PIECE_BYTES, max_memory // (2 * threads))
-    loop.run((step for copy in in_pieces for step in _pieces(copy, piece_bytes)), threads)
+    lanes = _lanes(in_pieces, threads)
+    loop.run([(step for copy in lane for step in _pieces(copy, piece_bytes)) for lane in lanes])
     plans: dict[object, Shape] = {}
-    loop.run((step for copy in in_blocks for step in _blocks(copy, max_memory, plans)), 1)
+    loop.run([(step for copy in in_blocks for step in _blocks(copy, max_memory, plans))])
     loop.report()
+
+
+def _lanes(copies: Sequence[Copy], count: int) -> list[list[Copy]]:
+    """Stretches of about equal bytes. Writes to one file take turns, so threads start far apart."""
+    lanes: list[list[Copy]] = [[] for _ in range(count)]
+    sizes = [copy.dst.nbytes for copy in copies]
+    before, total = 0, sum(sizes)
+    for copy, size in zip(copies, sizes, strict=True):
+        lanes[before * count // total].append(copy)
+        before += size
+    return lanes
 
 
 class _Loop:
     def __init__(self, total: int, progress: Progress | None) -> None:
         self._done, self._total, self._progress = 0, total, progress
         self._lock = threading.Lock()
-        self._steps: Iterator[_Step] = iter(())
+        self._is_stopped = False
 
     def report(self) -> None:
         if self._progress is not None:
             self._progress(self._done, self._total)
 
-    def run(self, steps: Iterator[_Step], threads: int) -> None:
-        self._steps = steps
-        helpers = [Background(self._work) for _ in range(threads - 1)]
+    def run(self, lanes: Sequence[Iterator[_Step]]) -> None:
+        """A thread takes the steps of its own lane, and then helps with the others."""
+        self._is_stopped = False
+        first, *others = (itertools.chain(*lanes[i:], *lanes[:i]) for i in range(len(lanes)))
+        helpers = [Background(functools.partial(self._work, steps)) for steps in others]
         with ExitStack() as stack:
             for helper in helpers:
                 stack.callback(helper.abandon)  # the caller is about to close its files
             stack.callback(self._stop)
             for helper in helpers:
                 helper.start()
-            self._work(self.report)
+            self._work(first, self.report)
             for helper in helpers:
                 helper.wait()
 
     def _stop(self) -> None:
-        self._steps = iter(())
+        self._is_stopped = True
 
-    def _work(self, report: Callable[[], None] = lambda: None) -> None:
+    def _work(self, steps: Iterator[_Step], report: Callable[[], None] = lambda: None) -> None:
         """Takes blocks until none is left. A failure stops the other threads too."""
         mover = _Mover()
         try:
             while True:
                 with self._lock:
-                    step = next(self._steps, None)
+                    step = None if self._is_stopped else next(steps, None)
                 if step is None:
                     break
                 report()

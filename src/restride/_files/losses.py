@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from restride._core import _native
 from restride._core.dtypes import DType
 from restride._files.blocks import Block
 from restride._files.copies import converted
@@ -22,6 +23,7 @@ _DOUBLE = np.dtype("f8")
 Mask = NDArray[np.bool_]
 Places = NDArray[np.intp]
 Search = Callable[[NDArray[Any], NDArray[Any]], Places]  # in values and their cast, along one axis
+Suspicion = tuple[Counter[str], Search, int | None]  # with what it will find, if that is known
 
 
 class Losses:
@@ -39,25 +41,31 @@ class Losses:
         """For one array, or for a run of them along one axis, which stop at `ends`."""
 
         def watch(block: Block, values: NDArray[Any], result: NDArray[Any]) -> None:
-            for counts, find in self._suspicions(values, result, counts_underflows):
+            for counts, find, known in self._suspicions(values, result, counts_underflows):
+                if known is not None and len(names) == 1:
+                    self._add(counts, names, [known])
+                    continue
                 flat, is_alike = values.ravel("K"), values.flags.c_contiguous
                 results = result.reshape(-1) if is_alike and result.flags.c_contiguous else None
                 for start in range(0, flat.size, _ELEMENTS_AT_ONCE):
                     part = slice(start, start + _ELEMENTS_AT_ONCE)
                     cast = converted(flat[part], result.dtype) if results is None else results[part]
-                    if len(places := find(flat[part], cast)):
-                        found = [len(places)]
-                        if len(names) > 1:
-                            owners = np.searchsorted(ends, places + block[0].start + start, "right")
-                            found = np.bincount(owners).tolist()
-                        with self._lock:
-                            counts.update({k: n for k, n in zip(names, found, strict=False) if n})
+                    places = find(flat[part], cast)
+                    found = [len(places)]
+                    if len(names) > 1:
+                        owners = np.searchsorted(ends, places + block[0].start + start, "right")
+                        found = np.bincount(owners).tolist()
+                    self._add(counts, names, found)
 
         return watch
 
+    def _add(self, counts: Counter[str], names: Sequence[str], found: Sequence[int]) -> None:
+        with self._lock:
+            counts.update({name: n for name, n in zip(names, found, strict=False) if n})
+
     def _suspicions(
         self, values: NDArray[Any], result: NDArray[Any], counts_underflows: bool
-    ) -> list[tuple[Counter[str], Search]]:
+    ) -> list[Suspicion]:
         """The searches that a glance at the block does not rule out."""
         source, target = _limits(values.dtype), _limits(result.dtype)
         if source is None or target is None:
@@ -66,12 +74,15 @@ class Losses:
             fits = target[0] <= source[0] and source[1] <= target[1]
             if values.dtype.kind in "iuf" and not fits:
                 fits = target[0] <= values.min().item() and values.max().item() <= target[1]
-            return [] if fits else [(self.overflows, self._out_of_range)]
-        searches: list[tuple[Counter[str], Search]] = []
-        if source[1] > target[1] and _reaches_limit(result):
-            searches.append((self.overflows, _overflowed))
-        if counts_underflows and source[2] < target[2] and _has_zero(result):
-            searches.append((self.underflows, _underflowed))
+            return [] if fits else [(self.overflows, self._out_of_range, None)]
+        may_overflow = source[1] > target[1]
+        may_underflow = counts_underflows and source[2] < target[2]
+        zeros, large = _extremes(result) if may_overflow or may_underflow else (0, 0)
+        searches: list[Suspicion] = []
+        if may_overflow and large:
+            searches.append((self.overflows, _overflowed, None))
+        if may_underflow and zeros and (lost := zeros - _extremes(values)[0]):
+            searches.append((self.underflows, _underflowed, lost))
         return searches
 
     def _out_of_range(self, values: NDArray[Any], result: NDArray[Any]) -> Places:
@@ -96,23 +107,22 @@ def _underflowed(values: NDArray[Any], result: NDArray[Any]) -> Places:
 
 
 def _is_zero(floats: NDArray[Any]) -> Mask:
-    _, unsigned, _, sign, has_one_zero = _encoding(floats.dtype)
+    unsigned, _, sign, has_one_zero = _encoding(floats.dtype)
     bits = floats.view(unsigned)
     is_zero: Mask = (bits if has_one_zero else bits & (sign - 1)) == 0
     return is_zero
 
 
-def _has_zero(result: NDArray[Any]) -> bool:
-    signed, unsigned, _, sign, _ = _encoding(result.dtype)
-    return int(result.view(unsigned).min()) == 0 or int(result.view(signed).min()) == -sign
-
-
-def _reaches_limit(result: NDArray[Any]) -> bool:
-    """Read as integers, floats of one sign are in order, with infinity and NaN beyond the rest."""
-    signed, unsigned, limit, sign, has_one_zero = _encoding(result.dtype)
-    if int(result.view(signed).max()) >= limit or int(result.view(unsigned).max()) >= sign + limit:
-        return True
-    return has_one_zero and int(result.view(signed).min()) == -sign  # which is its NaN
+def _extremes(floats: NDArray[Any]) -> tuple[int, int]:
+    """How many are zero, and how many are at the end of their range, infinite or NaN."""
+    floats = floats.ravel("K")
+    if not floats.dtype.isnative:
+        floats = converted(floats, _native_order(floats.dtype))
+    _, limit, sign, has_one_zero = _encoding(floats.dtype)
+    zeros, large = _native.count_extremes(floats, sign - 1, limit)
+    # Such a type spells NaN as others do minus zero.
+    nans = zeros - _native.count_extremes(floats, -1, limit)[0] if has_one_zero else 0
+    return zeros - nans, large + nans
 
 
 @functools.cache
@@ -132,11 +142,10 @@ def _limits(dtype: DType) -> tuple[float, float, float] | None:
 
 
 @functools.cache
-def _encoding(dtype: DType) -> tuple[DType, DType, int, int, bool]:
+def _encoding(dtype: DType) -> tuple[DType, int, int, bool]:
     order, size = "=" if dtype.isnative else dtype.byteorder, dtype.itemsize
     limit = int(np.array(largest(dtype), _native_order(dtype)).view(f"u{size}"))
-    signed, unsigned = np.dtype(f"{order}i{size}"), np.dtype(f"{order}u{size}")
-    return signed, unsigned, limit, 1 << (8 * size - 1), dtype.name.endswith("fnuz")
+    return np.dtype(f"{order}u{size}"), limit, 1 << (8 * size - 1), dtype.name.endswith("fnuz")
 
 
 def _native_order(dtype: DType) -> DType:

@@ -89,6 +89,7 @@ class Backend(Queues, Protocol):
     dlpack_type: int = 12  # DLPack's number for its memory, never the host's; 12 is "another"
     is_cpu: bool = False  # then it is a `CpuBackend`, and reads pageable memory as well as pinned
     has_consumers: bool = False  # other libraries can queue work on its memory: see `sharing.py`
+    runs_kernels: bool = False  # it has `prepare_kernels`; or else the host dequantises
 
     def allocate(self, nbytes: int, is_pinned: bool) -> Memory:
         """Device memory, or pinned host memory, aligned to 64 bytes. Raises MemoryError."""
@@ -137,6 +138,10 @@ class Backend(Queues, Protocol):
         `factors` are none, or scale and shift, in one table or BY_VALUE. The program serves arrays
         at any offset with the same remainder, so that it can be cached.
         """
+
+    def prepare_kernels(self, plan: Callable[..., Any]) -> Program:
+        """The `kernels.Launch` values that `plan(is_cpu=, most_threads=)` gives, for `launch`."""
+        raise NotImplementedError
 
     def launch(
         self, queue: Queue, program: Program, buffers: tuple[Buffer, ...], offsets: tuple[int, ...]

@@ -122,6 +122,7 @@ class OpenCL(Backend):
     """Every command is flushed: a driver may otherwise sit on it while its fence is polled."""
 
     dlpack_type = 4
+    runs_kernels = True
 
     def __init__(self, context: Any) -> None:
         self.context = context
@@ -312,11 +313,13 @@ class OpenCL(Backend):
         options: CastOptions,
         *factors: Placement,
     ) -> Program:
+        plan = functools.partial(kernels.plan_copy, shape, dst, src, options, factors=factors)
+        return self.prepare_kernels(plan)
+
+    def prepare_kernels(self, plan: Callable[..., Any]) -> Program:
         is_cpu, most_threads = self._tunes_for_cpu, self._most_threads
         while True:
-            launches = kernels.plan_copy(
-                shape, dst, src, options, is_cpu=is_cpu, most_threads=most_threads, factors=factors
-            )
+            launches = plan(is_cpu=is_cpu, most_threads=most_threads)
             built = [
                 (self._kernels.get((each.program, each.kernel)) or self._build(each), each)
                 for each in launches

@@ -63,24 +63,26 @@ class CommandQueue:
         src: Tracked | None,
         kept: object = None,
         after: Event = DONE,
+        *more: Tracked,
     ) -> Event:
-        """Queues `command(queue, *arguments)`, which writes `dst` and reads `src`.
+        """Queues `command(queue, *arguments)`, which writes `dst` and reads `src` and any `more`.
 
         It runs after the last write to either, and after the reads of `dst`. Those two and `kept`
         live until it is done, which is also why no pool can hand their memory out early. It also
         runs after `after`, and fails with it.
         """
         causes: tuple[Event, ...] = () if after is DONE else (after,)
-        source = target = None
-        if src is not None:
-            source = src.pending = src.pending or Pending()
+        sources, target = [], None
+        for read in () if src is None else (src, *more):
+            source = read.pending = read.pending or Pending()
+            sources.append(source)
             causes += (source.write,)
         if dst is not None:
             target = dst.pending = dst.pending or Pending()
             causes += (target.write,)
         event = self._add_event(causes, *(target.reads.values() if target else ()))
-        event._kept = dst, src, kept, arguments
-        if source is not None:
+        event._kept = dst, src, more, kept, arguments
+        for source in sources:
             if len(source.reads) >= _MOST_READERS:
                 source.reads = {queue: e for queue, e in source.reads.items() if not _reap_to(e)}
             source.reads[self] = event

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import threading
 from array import array
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,7 +69,7 @@ class Cuda(CudaQueues):
 
     dlpack_type = DLPACK_TYPES[0]
     is_cpu = False
-    has_consumers = True
+    has_consumers = runs_kernels = True
 
     def __init__(self, ordinal: int, device: Any, driver_version: int) -> None:
         super().__init__(check(cu.cuDevicePrimaryCtxRetain(device)), driver_version)
@@ -165,8 +165,12 @@ class Cuda(CudaQueues):
         options: CastOptions,
         *factors: Placement,
     ) -> list[_Launch]:
+        plan = functools.partial(kernels.plan_copy, shape, dst, src, options, factors=factors)
+        return self.prepare_kernels(plan)
+
+    def prepare_kernels(self, plan: Callable[..., Any]) -> list[_Launch]:
         program = []
-        for launch in kernels.plan_copy(shape, dst, src, options, factors=factors):
+        for launch in plan(is_cpu=False, most_threads=kernels.GROUP_SIZE):
             kernel = self._kernels.get((launch.program, launch.kernel)) or self._build(launch)
             head = (kernel, launch.groups, 1, 1, launch.group_size, 1, 1, 0)
             program.append(_Launch(head, array("B", launch.walk)))

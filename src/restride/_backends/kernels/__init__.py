@@ -6,7 +6,7 @@ and factors are arguments.
 """
 
 from restride._backends.kernels.plan import Launch, plan_copy
-from restride._backends.kernels.program import source
+from restride._backends.kernels.program import GROUP_SIZE, float32_prelude, source
 from restride._backends.kernels.walk import pack_offsets
 
-__all__ = ["Launch", "pack_offsets", "plan_copy", "source"]
+__all__ = ["GROUP_SIZE", "Launch", "float32_prelude", "pack_offsets", "plan_copy", "source"]

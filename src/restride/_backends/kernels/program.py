@@ -2,9 +2,8 @@
 
 import functools
 import math
-from collections.abc import Hashable
 from importlib import resources
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from restride._backends.kernels.formats import (
     BOOL,
@@ -101,12 +100,13 @@ def _has_same_bits(dst: Format, src: Format) -> bool:
     return dst == src
 
 
-def source(program: Hashable, *, has_float64: bool = True, has_subnormals: bool = True) -> str:
+def source(program: Any, *, has_float64: bool = True, has_subnormals: bool = True) -> str:
     """The whole text of a launch's program, for OpenCL C 1.2 and for CUDA alike.
 
     The flags say what the device's own arithmetic offers. The results are the same without.
     """
-    assert isinstance(program, Program)
+    if not isinstance(program, Program):  # not a copy
+        return str(program.source(has_subnormals=has_subnormals))
     work = program.work
     constants: dict[str, object] = {
         "SATURATE": int(program.options.saturate),
@@ -133,6 +133,12 @@ def source(program: Hashable, *, has_float64: bool = True, has_subnormals: bool 
     files = ["dialect", "number", *(["arithmetic"] if work else []), "element", "walk"]
     files.append("cpu" if program.is_cpu else "gpu")
     return "\n".join([header, *map(_read, files)])
+
+
+def float32_prelude(*, has_subnormals: bool) -> str:
+    """The casts and the float32 arithmetic, for a kernel that is not a copy."""
+    header = f"#define WORK_WIDTH 32\n#define HAS_SUBNORMALS {int(has_subnormals)}\n"
+    return "\n".join([header, *map(_read, ("dialect", "number", "arithmetic"))])
 
 
 def _initializer(form: Format) -> str:

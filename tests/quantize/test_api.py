@@ -57,6 +57,7 @@ def test_each_kind_gives_its_own(kind, scheme):
     check_round_trip(maker(kind)(X), scheme)
 
 
+@pytest.mark.slow  # it builds kernels; test_device.py has the everyday tests
 @pytest.mark.parametrize("place", ["opencl:0", pytest.param("cuda:0", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("scheme", ["int4", "nvfp4", "q8_0"])
 def test_device_arrays_stay_on_their_device(place, scheme):
@@ -275,3 +276,9 @@ def test_dequantize_looks_at_the_parts_again():
     q.data.shape = (64, 6)
     with pytest.raises(ValueError, match=r"dequantize: .* need data of shape \(6, 64\)"):
         rs.dequantize(q)
+
+
+def test_a_dtype_of_none_is_the_default():
+    q = rs.quantize(X, "fp8")
+    assert rs.dequantize(q, None).dtype == F32
+    assert rs.dequantize(q, None, out=np.empty(X.shape, "f2")).dtype == "f2"

@@ -1,4 +1,4 @@
-"""`quantize` and `dequantize`, for arrays of any kind. Device arrays go by way of the host."""
+"""`quantize` and `dequantize`, for arrays of any kind."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,23 +6,27 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from restride._copy.description import Call, device_of
+from restride._copy.allocation import allocate
+from restride._copy.description import Call, as_operand, device_of
 from restride._copy.export import hand_over
 from restride._copy.host import settled
+from restride._copy.run import with_queue
 from restride._copy.single import copy_into, new_copy
 from restride._core import _native
 from restride._core._native import TensorBase
 from restride._core.cast import NO_CAST
 from restride._core.dtypes import DType, as_dtype
-from restride._core.layout import Shape, normalize_axes
+from restride._core.layout import Shape, dense_strides, normalize_axes
 from restride._core.overlap import may_overlap_itself
+from restride._core.views import transposed
 from restride._interop.frameworks.registry import NUMPY, framework_of, note_write
 from restride._interop.readers import read
 from restride._interop.request import ArrayOrTensor, Request
-from restride._quantize import host
+from restride._quantize import device, host
 from restride._quantize.quantized import Parts, Quantized, assemble, read_parts
 from restride._quantize.schemes import FLOAT32, SchemeName, as_scheme
-from restride._runtime.device import CPU
+from restride._runtime.device import CPU, Device
+from restride._runtime.external import unowned
 from restride._runtime.locking import in_turn
 
 _X = Request("quantize", "x", is_source=True, may_copy=True)
@@ -30,15 +34,43 @@ _OUT = Request("dequantize", "out")
 
 
 def quantize(x: Any, scheme: SchemeName, *, block: Sequence[int] | None = None) -> Quantized:
-    """Finds the scales of x and encodes it, in one pass over memory.
+    """Turns an array of floats into small codes, with a scale for each block of them.
 
-    >>> quantize(np.ones((256, 512), "float32"), "fp8", block=(128, 128))
+    The work is done on the CPU. An array on a device is downloaded first, and the parts of the
+    result are uploaded to that device.
+
+    Parameters
+    ----------
+    x
+        An array of floats, of any kind and with any strides.
+    scheme
+        The format of the codes: "fp8", "int8", "int4", "mxfp8", "mxfp4", "nvfp4", "q8_0" or
+        "q4_0".
+    block
+        For "fp8", "int8" and "int4", the shape of the values that share a scale. It has a length
+        for each axis, where -1 is the whole axis. None gives one scale for the array. The other
+        schemes fix their blocks, along the last axis.
+
+    Returns
+    -------
+    Quantized
+        The codes and the scales, as arrays of x's kind on x's device.
+
+    Raises
+    ------
+    TypeError
+        If x does not hold real floats, or its library lacks the dtype of the codes.
+    ValueError
+        If the scheme is unknown or can only be dequantised, if the shape does not fit the scheme
+        or the block, or if a value has no code, as an infinity has none.
+
+    Examples
+    --------
+    >>> q = rs.quantize(np.ones((256, 512), "float32"), "fp8", block=(128, 128))
+    >>> q
     Quantized('fp8', shape=(256, 512), block=(128, 128), nbytes=131104)
-
-    x holds floats, and may have any strides. The parts of the result are of x's kind, on its
-    device. "fp8", "int8" and "int4" take a `block`, with a length for each axis, where -1 is the
-    whole axis; None gives one scale for the array. The other schemes fix their blocks, along the
-    last axis. A value that the scheme cannot hold, such as an infinity, raises ValueError.
+    >>> q.scales.shape
+    (2, 4)
     """
     entry, found = as_scheme(scheme, "quantize"), read(x, _X)
     blocking = host.plan_encoding(found, entry, block, "quantize")
@@ -56,15 +88,46 @@ def quantize(x: Any, scheme: SchemeName, *, block: Sequence[int] | None = None) 
 def dequantize(
     q: Quantized, dtype: Any = "float32", *, axes: Sequence[int] | None = None, out: Any = None
 ) -> Any:
-    """The values of q, transposed by `axes` and cast to `dtype`, in one pass.
+    """Gives the values of a quantised array as floats, transposed and cast in the same pass.
 
-    >>> dequantize(quantize(np.array([[1.0, -3.0, 448.0]]), "fp8"), "float16", axes=(1, 0))
+    A result on a CUDA or OpenCL device is computed there, so only the packed bytes have to reach
+    that device. The work is queued and the call returns; whatever uses the result waits for it.
+
+    Parameters
+    ----------
+    q
+        The quantised array, from `quantize`, `load` or `Quantized`.
+    dtype
+        The float dtype of the result. None is the same as leaving it out.
+    axes
+        The order of the result's axes, as in `np.transpose`. None keeps them as they are.
+    out
+        An array to fill in place of a new one. It may have any strides and be on any device, and
+        its own float dtype is used.
+
+    Returns
+    -------
+    array
+        `out`, or else a new array in C order, of the kind of `q.data` and on its device.
+
+    Raises
+    ------
+    TypeError
+        If q is not a `Quantized`, if the result's dtype is not a real float, or if `dtype`
+        disagrees with `out`.
+    ValueError
+        If `axes` does not name each axis once, or `out` has the wrong shape, is read-only or has
+        elements that overlap. Nothing has then been written.
+
+    Examples
+    --------
+    >>> q = rs.quantize(np.array([[1.0, -3.0, 448.0]]), "fp8")
+    >>> rs.dequantize(q)
+    array([[  1.,  -3., 448.]], dtype=float32)
+    >>> rs.dequantize(q, "float16", axes=(1, 0))
     array([[  1.],
            [ -3.],
            [448.]], dtype=float16)
-
-    The result is a new dense array of the kind of `q.data`, on its device. Or it is `out`, a
-    writable array of floats with any strides, whose own dtype is then used.
     """
     operation = "dequantize"
     if not isinstance(q, Quantized):
@@ -72,6 +135,7 @@ def dequantize(
             f"dequantize: q must be a Quantized, not {type(q).__name__}; describe its parts with "
             "Quantized(scheme, shape, data, scales)"
         )
+    dtype = FLOAT32 if dtype is None else dtype
     if out is None and (result := host.decode_if_plain(q, dtype, axes)) is not None:
         return result
     dtype, found = as_dtype(dtype, operation), read_parts(q, operation)
@@ -87,12 +151,17 @@ def dequantize(
     else:
         target = _read_out(out, shape, dtype)
 
+    place = device_of(found.data if target is None else target, operation)
+    if device.can_decode(place):
+        result = _decode_on(place, q, found, target, shape, dtype, axes)
+        return result if out is None else out
+
     def decode(result: NDArray[Any], *parts: Any) -> None:
         host.decode(
             q, result if axes is None else result.transpose(np.argsort(axes)), Parts(*parts)
         )
 
-    if target is not None and device_of(target, operation) is CPU:
+    if target is not None and place is CPU:
         _on_host(decode, [target, *found], operation, writes_first=True)
     else:
         result = _native.empty(shape, dtype if target is None else target.dtype, ())
@@ -103,6 +172,36 @@ def dequantize(
     if isinstance(target, TensorBase):
         note_write(target)
     return out
+
+
+def _decode_on(
+    place: Device,
+    q: Quantized,
+    parts: Parts,
+    target: Any,
+    shape: Shape,
+    dtype: DType,
+    axes: Shape | None,
+) -> Any:
+    """Queues the work as `convert` does. Returns the new array, if there is no target."""
+    operation, framework, is_new = "dequantize", framework_of(q.data), target is None
+    stream = framework.current_stream(parts.data._storage.ordinal) if is_new else None
+    call = with_queue(Call(operation, stream, True), ((place, place),), (target, *parts))
+    if stream is not None:  # as one of the framework's own kernels, into memory of its own
+        strides = dense_strides(shape, dtype.itemsize, tuple(range(len(shape))))
+        result = framework.allocate(shape, strides, dtype, place)
+        target = unowned(as_operand(read(result, _OUT)), place)
+        parts = parts._replace(data=unowned(parts.data, place))
+    elif is_new:
+        result = target = allocate(shape, dtype, (), place, operation)
+    values = target if axes is None else transposed(target, tuple(np.argsort(axes)))
+    device.decode(q._blocking, parts, values, call)
+    if not is_new:
+        note_write(target)
+        return None
+    # Off the host, a Tensor stands in for NumPy.
+    is_ready = stream is not None or framework is NUMPY
+    return result if is_ready else hand_over(result, framework, operation)
 
 
 def _read_out(out: Any, shape: Shape, dtype: DType) -> ArrayOrTensor:
@@ -145,9 +244,9 @@ def _on_host(
 
 def _like(array: NDArray[Any], x: Any, found: ArrayOrTensor, operation: str) -> Any:
     """A new array as x's kind, on the device where x was `found`."""
-    framework, device = framework_of(x), device_of(found, operation)
-    if device is CPU:
+    framework, place = framework_of(x), device_of(found, operation)
+    if place is CPU:
         return framework.wrap_new(array, operation, x)
-    tensor = new_copy(array, device, NO_CAST, "C", Call(operation))
+    tensor = new_copy(array, place, NO_CAST, "C", Call(operation))
     # Off the host, a Tensor stands in for NumPy.
     return tensor if framework is NUMPY else hand_over(tensor, framework, operation)

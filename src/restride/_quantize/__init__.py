@@ -1,1 +1,1 @@
-"""Quantised arrays: their schemes, their parts, and the work on NumPy arrays."""
+"""Quantised arrays: their schemes, their parts, and the work on the host and on devices."""

@@ -26,19 +26,48 @@ class Parts(NamedTuple):
 class Quantized:
     """A quantised array: its codes, its scales, and the scheme that says what they mean.
 
-    >>> codes = np.array([[1, -2], [3, 4]], "int8")
-    >>> Quantized("int8", (2, 2), codes, np.array([[0.5], [2.0]], "float32"), block=(1, -1))
+    `quantize` and `load` return one. Make one yourself to describe codes that came from elsewhere,
+    and pass it to `dequantize`. It checks that its parts agree, and copies nothing. The parts may
+    be arrays of any kind, on any device. Each parameter is also a read-only attribute.
+
+    Parameters
+    ----------
+    scheme
+        The format of the codes: "fp8", "int8", "int4", "mxfp8", "mxfp4", "nvfp4", or one of
+        ggml's, which are "q8_0", "q4_0", "q4_1", "q5_0", "q5_1" and "q2_k" to "q6_k".
+    shape
+        The shape of the values, which is not always that of `data`.
+    data
+        The codes. Two 4-bit codes share a byte, with the first in the low half. In ggml's schemes,
+        the last axis is the bytes of a row's blocks, which hold the scales too.
+    scales
+        One float for each block. Leave it out for ggml's schemes.
+    block
+        For "fp8", "int8" and "int4", the shape of the values that share a scale. It has a length
+        for each axis, where -1 is the whole axis, and the last block along an axis may be short.
+        None means one scale for the array. The other schemes fix their blocks.
+    zeros
+        For "fp8", "int8" and "int4", one zero point for each block. It is subtracted from the
+        codes before they are scaled.
+    global_scale
+        For "nvfp4", one number that multiplies every scale.
+
+    Raises
+    ------
+    TypeError
+        If a part is not an array, or has a dtype that the scheme cannot use.
+    ValueError
+        If the scheme is unknown, a part is missing or does not belong to the scheme, or the shapes
+        do not agree.
+
+    Examples
+    --------
+    >>> codes, scales = np.array([[1, -2], [3, 4]], "int8"), np.array([0.5, 2.0], "float32")
+    >>> q = rs.Quantized("int8", (2, 2), codes, scales, block=(1, -1))
+    >>> q
     Quantized('int8', shape=(2, 2), block=(1, -1), nbytes=12)
-
-    It describes arrays that exist, of any kind, and checks that they agree. It copies nothing.
-
-    `shape` is that of the values. `block` has a length for each axis, where -1 is the whole axis;
-    None is one scale for the array. The last block along an axis may be short. `scales`, and
-    `zeros` if there are zero points, have one element for each block. `global_scale` multiplies
-    the scales of "nvfp4".
-
-    Two 4-bit codes share a byte of `data`, the first in the low half. In ggml's schemes, `data`
-    is the bytes of each row's blocks, with the scales inside.
+    >>> rs.dequantize(q).tolist()
+    [[0.5, -1.0], [6.0, 8.0]]
     """
 
     __module__ = "restride"
@@ -69,35 +98,42 @@ class Quantized:
 
     @property
     def scheme(self) -> str:
+        """The name of the codes' format."""
         return self._blocking.scheme.name
 
     @property
     def shape(self) -> Shape:
+        """The shape of the values."""
         return self._blocking.shape
 
     @property
     def block(self) -> Shape | None:
+        """The shape of the values that share a scale, or None if they all do."""
         return self._blocking.block
 
     @property
     def data(self) -> Any:
+        """The codes, as they are packed."""
         return self._parts.data
 
     @property
     def scales(self) -> Any:
+        """One for each block, or None if they are inside `data`."""
         return self._parts.scales
 
     @property
     def zeros(self) -> Any:
+        """The zero point of each block, if there are any."""
         return self._parts.zeros
 
     @property
     def global_scale(self) -> Any:
+        """The number that multiplies the scales, if there is one."""
         return self._parts.global_scale
 
     @property
     def nbytes(self) -> int:
-        """Of all the parts together."""
+        """The bytes of all the parts together."""
         return self._nbytes
 
     def __repr__(self) -> str:

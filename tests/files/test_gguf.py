@@ -36,17 +36,25 @@ def test_every_scheme_is_dequantised_as_the_library_does(monkeypatch):
     rs.convert_file("m.gguf", "m.safetensors", dequantize=True)
     converted, raw = read_raw("m.safetensors"), rs.load("m.gguf", kind="numpy")
     halves = rs.load("m.gguf", dtype="bf16", kind="numpy")
-    on_device = rs.load("m.gguf", dequantize=True, device=opencl_devices()[0])
     for tensor in gguf.GGUFReader("m.gguf").tensors[: len(SCHEMES)]:
         name, expected = tensor.name, gguf.dequantize(tensor.data, tensor.tensor_type)
         assert converted[name] == ("F32", expected.shape, expected.tobytes())
         assert (raw[name].scheme, raw[name].shape) == (name.lower(), expected.shape)
         assert np.array_equal(rs.dequantize(raw[name]), expected)
         assert np.array_equal(halves[name], expected.astype(ml_dtypes.bfloat16))
-        assert np.array_equal(values(on_device[name]), expected)
     for name, array in PLAIN.items():
         np.testing.assert_array_equal(raw[name], array, strict=True)
     assert read_metadata("m.safetensors")["tokenizer.ggml.tokens"] == '["a", "naïve"]'
+
+
+@pytest.mark.slow  # a kernel is built for each scheme
+def test_every_scheme_is_dequantised_on_a_device_as_the_library_does(monkeypatch):
+    monkeypatch.setattr(loading, "MAX_MEMORY", 9000)
+    write_gguf("m.gguf", {scheme: blocks(scheme) for scheme in SCHEMES} | PLAIN)
+    on_device = rs.load("m.gguf", dequantize=True, device=opencl_devices()[0])
+    for tensor in gguf.GGUFReader("m.gguf").tensors[: len(SCHEMES)]:
+        expected = gguf.dequantize(tensor.data, tensor.tensor_type)
+        assert np.array_equal(values(on_device[tensor.name]), expected)
 
 
 def test_inspect():

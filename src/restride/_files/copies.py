@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from restride._copy.allocation import allocate
-from restride._copy.description import Call
+from restride._copy.description import Call, device_of
 from restride._copy.export import export
+from restride._copy.run import with_queue
 from restride._copy.single import copy_into, new_copy
 from restride._core import _native
 from restride._core.cast import NO_CAST, Cast, drops_imaginary_part
@@ -17,6 +18,8 @@ from restride._core.layout import Order, Shape
 from restride._interop.frameworks.adapter import Framework
 from restride._interop.frameworks.registry import NUMPY, TENSOR, note_write
 from restride._interop.ndarray import adopt
+from restride._quantize.device import can_decode, decode
+from restride._quantize.quantized import Quantized, is_float
 from restride._runtime.device import CPU, Device
 from restride._runtime.event import DONE, Event
 from restride._tensor import Tensor  # from this import on, the tensors that are made have its class
@@ -32,6 +35,20 @@ def cast_into(dst: Any, src: Any, cast: Cast = NO_CAST, *, non_blocking: bool = 
     event = copy_into(dst, src, cast, Call("copyto", non_blocking=non_blocking))
     if isinstance(dst, Tensor):
         note_write(dst)
+    return event
+
+
+def decodes_itself(dst: Any) -> bool:
+    """Whether the array is on a device that can dequantise into it."""
+    return can_decode(device_of(dst, "load")) and is_float(dst.dtype)
+
+
+def decode_into(dst: Tensor, q: Quantized, cast: Cast) -> Event:
+    """Queues the upload of q's parts, and the device's work. The parts may then change."""
+    place = dst.device
+    call = with_queue(Call("load", non_blocking=True), ((place, CPU),), (dst,))
+    event = decode(q._blocking, q._parts, dst, call, cast.options.saturate)
+    note_write(dst)
     return event
 
 

@@ -29,9 +29,10 @@ from restride._files.blocks import (
     iter_blocks,
     piece_extents,
 )
-from restride._files.copies import cast_into
+from restride._files.copies import cast_into, decode_into, decodes_itself
 from restride._files.stores.dense import DenseFile
 from restride._files.stores.memory import InMemory
+from restride._files.stores.quantized import Decoder
 from restride._files.stores.store import Scratch, Store, Transposed
 from restride._runtime.event import DONE, Event
 
@@ -58,6 +59,12 @@ class Copy(NamedTuple):
     def alters_values(self) -> bool:
         """Even where the dtypes are the same."""
         return bool(self.cast.factors or self.cast.options.saturate)
+
+    @property
+    def sends_codes(self) -> bool:
+        """Whether a quantised array goes to a device as it is packed, to be decoded there."""
+        is_coded = isinstance(self.src, Decoder) and not self.cast.factors
+        return is_coded and isinstance(self.dst, InMemory) and decodes_itself(self.dst.array)
 
 
 class _Step(NamedTuple):
@@ -152,6 +159,8 @@ class _Mover:
         self._upload, self._uploaded_to = DONE, object()
 
     def move(self, copy: Copy, block: Block, writes_behind: bool) -> None:
+        if copy.sends_codes:
+            return self._send_codes(copy, block)
         dst, src, axes, cast, watcher = copy
         result = dst.read(block) if isinstance(dst, InMemory) else None
         is_direct = isinstance(result, np.ndarray) and result.flags.c_contiguous
@@ -183,6 +192,14 @@ class _Mover:
             watcher(block, values, result)
         if not isinstance(dst, InMemory):
             self._write(dst, block, result, writes_behind)
+
+    def _send_codes(self, copy: Copy, block: Block) -> None:
+        assert isinstance(copy.src, Decoder)
+        back = np.argsort(copy.axes or range(len(block))).tolist()
+        q = copy.src.packed(tuple(block[axis] for axis in back), self._incoming)
+        self._upload.wait()  # so the device holds one block of codes, and works during a read
+        result = copy.dst.read(block, self._outgoing).transpose(back)
+        self._upload = decode_into(result, q, copy.cast)
 
     def finish(self) -> None:
         self._upload.wait()
@@ -258,6 +275,9 @@ def _plan(copy: Copy, max_memory: int, plans: dict[object, Shape]) -> tuple[Shap
     dst, src, shape = copy.dst, copy.src, copy.dst.shape
     if dst.is_indivisible or src.is_indivisible:
         return shape, False
+    if copy.sends_codes:  # in whole chunks, so that no byte is sent twice
+        extents = piece_extents(src.shape, src.chunks or src.shape, max_memory // 4)
+        return tuple(extents[axis] for axis in copy.axes or range(len(shape))), False
     read, written = src.side(copy.axes or range(len(shape))), dst.side(range(len(shape)))
 
     def memory_for(extents: Sequence[int], results: int) -> int:

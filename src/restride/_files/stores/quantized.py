@@ -16,7 +16,7 @@ from restride._files.copies import converted
 from restride._files.stores.store import Scratch, Store
 from restride._quantize.blocks import Blocking, blocking_of
 from restride._quantize.host import decode, encode, largest_magnitude
-from restride._quantize.quantized import Parts, assemble
+from restride._quantize.quantized import Parts, Quantized, assemble
 from restride._quantize.schemes import BYTE, FLOAT32, Scheme
 
 _SAMPLED_ELEMENTS = 2**14  # of each block, for its error
@@ -51,23 +51,27 @@ class Decoder(Store):
         twin.dtype = dtype
         return twin
 
+    def packed(self, block: Block, scratch: Scratch) -> Quantized:
+        """A block of whole chunks, not yet decoded."""
+        cells = tuple(
+            slice(part.start // n, -(-part.stop // n))
+            for part, n in zip(block, self.blocking.lengths, strict=True)
+        )
+        rows = (*block[:-1], slice(0, self.blocking.data_shape[-1]))
+        parts = Parts(
+            self.data.read(rows, scratch.inner),
+            *(part and part.read(cells, Scratch()) for part in (self._scales, self._zeros)),
+        )
+        blocking = blocking_of(self.blocking.scheme, extents_of(block), self.blocking.block, "load")
+        return assemble(blocking, self._adjust(parts) if self._adjust else parts, 0)
+
     def read(self, block: Block, scratch: Scratch) -> NDArray[Any]:
         wider = tuple(
             slice(part.start // step * step, min(-(-part.stop // step) * step, n))
             for part, step, n in zip(block, self.chunks, self.shape, strict=True)
         )
-        cells = tuple(
-            slice(part.start // n, -(-part.stop // n))
-            for part, n in zip(wider, self.blocking.lengths, strict=True)
-        )
-        rows = (*wider[:-1], slice(0, self.blocking.data_shape[-1]))
-        parts = Parts(
-            self.data.read(rows, scratch.inner),
-            *(part and part.read(cells, Scratch()) for part in (self._scales, self._zeros)),
-        )
-        blocking = blocking_of(self.blocking.scheme, extents_of(wider), self.blocking.block, "load")
-        values = scratch.array(blocking.shape, self.dtype)
-        decode(assemble(blocking, self._adjust(parts) if self._adjust else parts, 0), values)
+        q = self.packed(wider, scratch)
+        decode(q, values := scratch.array(q.shape, self.dtype))
         if wider == block:
             return values
         return values[

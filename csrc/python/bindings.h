@@ -17,7 +17,6 @@ void bind_convert(nb::module_& module);
 void bind_stack(nb::module_& module);
 void bind_trees(nb::module_& module);
 void bind_quantize(nb::module_& module);
-void bind_census(nb::module_& module);
 void bind_host_pool(nb::module_& module);
 void bind_block_cache(nb::module_& module);
 void bind_turns(nb::module_& module);

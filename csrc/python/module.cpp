@@ -12,7 +12,6 @@ NB_MODULE(_native, module) {
   bind_stack(module);
   bind_trees(module);
   bind_quantize(module);
-  bind_census(module);
   bind_host_pool(module);
   bind_block_cache(module);
   bind_turns(module);

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "python/arguments.h"
+#include "quantize/tiling.h"
 
 namespace restride::python {
 namespace {
@@ -109,6 +110,20 @@ PyObject* largest_magnitude(PyObject* const* args, Call& call) {
   return call.keep(PyFloat_FromDouble(largest));
 }
 
+// (values, mask, limit)
+PyObject* count_extremes(PyObject* const* args, Call& call) {
+  const Operand values = vetted(args[0], false);
+  require(is_float(values.type) && PyArray_ISONESEGMENT((PyArrayObject*)args[0]));
+  const long long mask = PyLong_AsLongLong(args[1]), limit = PyLong_AsLongLong(args[2]);
+  if (PyErr_Occurred()) throw Raised();
+  const Settings chosen = settings;
+  const auto take = quantize::kernels_for(chosen).take_census[__builtin_ctz(values.type.size)];
+  quantize::Census found;
+  run_without_gil_if_long(values.nbytes(),
+                          [&] { found = take(values.data, values.count(), mask, limit); });
+  return call.keep(Py_BuildValue("nn", Py_ssize_t(found.zeros), Py_ssize_t(found.large)));
+}
+
 // (values, codes, block, data, scales, global_scale, rule, largest)
 PyObject* encode_blocks(PyObject* const* args, Call& call) {
   const Operand values = vetted(args[0], false);
@@ -205,6 +220,7 @@ PyObject* dequantize_if_plain(PyObject* const* args, Call& call) {
 
 void bind_quantize(nb::module_& module) {
   add_function<largest_magnitude, 1>(module, "largest_magnitude");
+  add_function<count_extremes, 3>(module, "count_extremes");
   add_function<encode_blocks, 8>(module, "encode_blocks");
   add_function<decode_blocks, 7>(module, "decode_blocks");
   add_function<dequantize_if_plain, 9>(module, "dequantize_if_plain");

@@ -91,11 +91,17 @@ struct Decoder {
   bool has_offsets;
 };
 
+struct Census {
+  Size zeros = 0, large = 0;
+};
+
 struct BlockKernels {
   Encoder encoders[kCodes][kRules];  // empty where there is no such scheme
   Decoder decoders[kCodes];
   // Multiplies by `by`, and clears the payloads of NaNs, which `decode` could round away.
   void (*prepare_factors)(float* factors, Size count, float by);
+  // By the logarithm of an element's size. Large are those whose bits under `mask` reach `limit`.
+  Census (*take_census[4])(const char* data, Size count, std::int64_t mask, std::int64_t limit);
   void (*fence)();  // makes streamed stores visible to other threads
 };
 

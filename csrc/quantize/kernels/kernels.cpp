@@ -1,4 +1,5 @@
 // Compiled once for each instruction set, which the build names in RESTRIDE_ISA.
+#include "quantize/kernels/census.h"
 #include "quantize/kernels/decode.h"
 #include "quantize/kernels/encode.h"
 #include "quantize/kernels/ggml.h"
@@ -81,6 +82,10 @@ constexpr BlockKernels all_kernels() {
   add_encoders(kernels);
   add_decoders(kernels);
   kernels.prepare_factors = prepare_factors;
+  kernels.take_census[0] = take_census<std::int8_t>;
+  kernels.take_census[1] = take_census<std::int16_t>;
+  kernels.take_census[2] = take_census<std::int32_t>;
+  kernels.take_census[3] = take_census<std::int64_t>;
   kernels.fence = fence;
   return kernels;
 }

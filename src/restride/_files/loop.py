@@ -40,7 +40,7 @@ Progress = Callable[[int, int], None]
 # Sees each block on the host, before and after its cast. It may be called from any thread.
 Watcher = Callable[[Block, NDArray[Any], NDArray[Any]], None]
 
-PIECE_BYTES = 2**20
+PIECE_BYTES = 2**21
 # More would mostly queue for the files, and for the interpreter.
 _MOST_THREADS = 4
 _NOT_WORTH_A_THREAD = 2**18

@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
         "system": machine.system,
         "python": machine.python,
         "numpy": np.__version__,
-        "ml_dtypes": ml_dtypes.__version__,
+        "ml_dtypes": ml_dtypes.__version__ + _slow_import(ml_dtypes.__version__, np.__version__),
     }
     for backend_name in BACKENDS:
         found = devices_of(backend_name)
@@ -40,3 +40,10 @@ def run(args: argparse.Namespace) -> None:
             facts |= {str(d): d._listing.description for d in found if d._listing}
     for name, value in facts.items():
         print(f"{name:17}{value}")
+
+
+def _slow_import(version: str, numpy: str) -> str:
+    """ml_dtypes 0.7.0 registers thousands of loops, which older NumPys add in quadratic time."""
+    if version == "0.7.0" and np.lib.NumpyVersion(numpy) < "2.5.0":
+        return " (slow to import with this NumPy; use NumPy 2.5 or ml_dtypes 0.6 to start sooner)"
+    return ""

@@ -24,7 +24,8 @@ def test_targets_keep_their_dtypes_layouts_and_devices():
         "e": np.zeros((3, 4), ">i2"),
         "note": "x",
     }
-    loaded = rs.load_into(target, "m.safetensors")
+    with pytest.warns(RuntimeWarning, match="floats for 'e'"):
+        loaded = rs.load_into(target, "m.safetensors")
     assert (loaded.missing, loaded.unexpected) == ([], [])
     for array in (target["a"], target["b"]["c"], values(on_device), target["e"]):
         assert np.array_equal(array, MATRIX)
@@ -85,6 +86,13 @@ def test_overflow_warns():
     write("m.safetensors", {"a": np.float32([1e6, 1])})
     with pytest.warns(RuntimeWarning, match="1 of the values are out of .* 'a'"):
         rs.load_into({"a": np.zeros(2, "f2")}, "m.safetensors")
+
+
+@pytest.mark.parametrize("dtype", ["int8", "bool"])
+def test_floats_into_integers_warn(dtype):
+    write("m.safetensors", {"a": np.float32([0.5, 1]), "b": np.int64([1])})
+    with pytest.warns(RuntimeWarning, match="floats for 'a', where the target has integers"):
+        rs.load_into({"a": np.zeros(2, dtype), "b": np.zeros(1, dtype)}, "m.safetensors")
 
 
 def test_there_is_no_second_copy():

@@ -205,6 +205,14 @@ def test_a_file_cut_anywhere_is_refused(is_zip):
             rs.load("m.bin")
 
 
+@pytest.mark.parametrize("data", [pickle.dumps({2**70: 1}, 2), b"}p%d\n." % 2**70])
+def test_keys_that_could_share_a_hash_are_refused(data):
+    with zipfile.ZipFile("m.pt", "w") as archive:
+        archive.writestr("m/data.pkl", data)
+    with pytest.raises(ValueError, match="key of more than 64 bits"):
+        rs.inspect("m.pt")
+
+
 def test_a_small_pickle_cannot_fill_memory_by_using_its_values_again():
     pairs = [[i, i] for i in range(100)]
 

@@ -105,6 +105,12 @@ def fill(
         raise ValueError(f"{_NAME}: {path} {', and '.join(faults)}; pass rename= or strict=False")
     losses = Losses()
     copies = [_copy(name, places[name], sources[name], losses) for name in chosen.values()]
+    if cut := [name for name in chosen.values() if _drops_fractions(places[name], sources[name])]:
+        warn_caller(
+            f"{_NAME}: {path} has floats for {_listed(cut)}, where the target has integers, so "
+            "their fractions are dropped; give the target floats there, or skip them with rename=",
+            RuntimeWarning,
+        )
     for name in chosen.values():
         if isinstance(place := places[name], TensorBase):
             note_write(place)
@@ -171,6 +177,10 @@ def _copy(name: str, place: ArrayOrTensor, source: Store, losses: Losses) -> Cop
     return Copy(
         InMemory(place, subject), source, watcher=losses.watcher([name], counts_underflows=False)
     )
+
+
+def _drops_fractions(place: ArrayOrTensor, source: Store) -> bool:
+    return place.dtype.kind in "biu" and "float" in source.dtype.name
 
 
 def _identity(place: ArrayOrTensor) -> Hashable:

@@ -58,7 +58,7 @@ class _Machine:
             return
         match name:
             case "BINPUT" | "LONG_BINPUT" | "PUT" | "MEMOIZE":
-                self._memo[len(self._memo) if argument is None else argument] = stack[-1]
+                self._memo[len(self._memo) if argument is None else _key(argument)] = stack[-1]
             case "BINGET" | "LONG_BINGET" | "GET":
                 stack.append(self._memo[argument])
             case "MARK":
@@ -101,7 +101,12 @@ class _Machine:
 
 
 def checked_pairs(pairs: Any) -> list[tuple[Any, Any]]:
-    checked = [(key, value) for key, value in pairs]
-    if not all(type(key) in _KEYS for key, _ in checked):
+    return [(_key(key), value) for key, value in pairs]
+
+
+def _key(key: Any) -> Any:
+    if type(key) not in _KEYS:
         raise RefusedError("has a dict whose keys are neither text nor numbers")
-    return checked
+    if type(key) is int and key.bit_length() > 64:  # many could share a hash, at quadratic cost
+        raise RefusedError("has a key of more than 64 bits")
+    return key

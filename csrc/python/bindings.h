@@ -15,6 +15,8 @@ void bind_arguments(nb::module_& module);
 void bind_copy(nb::module_& module);
 void bind_convert(nb::module_& module);
 void bind_stack(nb::module_& module);
+void bind_collate(nb::module_& module);
+void bind_columns(nb::module_& module);
 void bind_trees(nb::module_& module);
 void bind_quantize(nb::module_& module);
 void bind_host_pool(nb::module_& module);

@@ -10,6 +10,8 @@ NB_MODULE(_native, module) {
   bind_copy(module);
   bind_convert(module);
   bind_stack(module);
+  bind_collate(module);
+  bind_columns(module);
   bind_trees(module);
   bind_quantize(module);
   bind_host_pool(module);

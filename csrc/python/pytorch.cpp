@@ -26,6 +26,7 @@ constexpr std::uintptr_t kLargestOffset = std::uintptr_t{1} << 44;
 struct Library {
   PyObject *tensor_class, *parameter_class;
   PyObject *is_conj, *is_neg, *untyped_storage, *requires_grad;  // descriptors of the class
+  PyObject* data_ptr;                                            // and of the storage's
   PyObject *is_grad_enabled, *increment_version, *forward_ad, *level_name;
   PyObject* watchers[std::size(kWatchers)];
   const dlpack::ExchangeApi* api;  // null if this PyTorch lacks any of these
@@ -54,6 +55,7 @@ const Library* look_up(PyObject* torch) {
   found.is_neg = get(base, "is_neg");
   found.untyped_storage = get(base, "untyped_storage");
   found.requires_grad = get(base, "requires_grad");
+  found.data_ptr = get(get(native, "StorageBase"), "data_ptr");
   found.is_grad_enabled = get(native, "is_grad_enabled");
   found.increment_version = get(native, "_increment_version");
   found.level_name = checked(PyUnicode_InternFromString("_current_level"));
@@ -144,32 +146,39 @@ bool is_ready(Call& call) {
 }
 
 bool read(PyObject* object, Operand& operand, Call& call) {
+  if (!read_data(object, operand, call, true)) return false;
+  const Library& torch = *library;
+  return operand.type.scalar < Scalar::Float32 ||
+         !is_true(Py_TYPE(torch.requires_grad)->tp_descr_get(torch.requires_grad, object, {})) ||
+         !is_true(PyObject_CallNoArgs(torch.is_grad_enabled));
+}
+
+bool read_data(PyObject* object, Operand& operand, Call& call, bool holds) {
   const Library* const torch = find_library();
   PyObject* const type = interop::as_object(Py_TYPE(object));
+  // The export looks at neither the negative nor the conjugate bit, and would give the wrong sign.
   if (!torch || (type != torch->tensor_class && type != torch->parameter_class) ||
-      !is_ready(call)) {
+      !is_ready(call) || is_true(PyObject_CallOneArg(torch->is_neg, object))) {
     return false;
   }
-  // The export looks at neither of the two bits, and would give the wrong sign.
-  if (is_true(PyObject_CallOneArg(torch->is_neg, object)) ||
-      (is_true(Py_TYPE(torch->requires_grad)->tp_descr_get(torch->requires_grad, object, {})) &&
-       is_true(PyObject_CallNoArgs(torch->is_grad_enabled)))) {
-    return false;
-  }
+#ifdef Py_GIL_DISABLED
+  holds = true;
+#endif
   // Held, since `x.data = other` on another thread would free the memory under the copy.
-  PyObject* const storage = PyObject_CallOneArg(torch->untyped_storage, object);
-  if (!storage) return decline_after_error();
-  call.keep(storage);
+  PyObject* const storage = holds ? PyObject_CallOneArg(torch->untyped_storage, object) : nullptr;
+  if (holds && !storage) return decline_after_error();
+  if (holds) call.keep(storage);
   dlpack::Description description;
   if (torch->api->describe_object(object, &description) != 0) return decline_after_error();
   if (!read_layout(description, operand)) return false;
-  if (operand.type.scalar >= Scalar::Complex64 &&
-      is_true(PyObject_CallOneArg(torch->is_conj, object))) {
-    return false;
-  }
+  const bool is_complex = operand.type.scalar >= Scalar::Complex64;
   // A slice of a freed storage is exported as NULL plus its offset, which looks like a pointer.
-  if (std::uintptr_t(operand.data) >= kLargestOffset || operand.count() == 0) return true;
-  PyObject* const address = PyObject_CallMethod(storage, "data_ptr", nullptr);
+  const bool may_be_freed = std::uintptr_t(operand.data) < kLargestOffset && operand.count();
+  if (!is_complex && !may_be_freed) return true;
+  if (!holds) return read_data(object, operand, call, true);
+  if (is_complex && is_true(PyObject_CallOneArg(torch->is_conj, object))) return false;
+  if (!may_be_freed) return true;
+  PyObject* const address = PyObject_CallOneArg(torch->data_ptr, storage);
   return address ? is_true(address) : decline_after_error();
 }
 

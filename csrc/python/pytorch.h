@@ -10,6 +10,10 @@ namespace restride::python::pytorch {
 // or a transform follows.
 bool read(PyObject* object, Operand& operand, Call& call);
 
+// Likewise, for a caller that gives no gradient anyway. Unless it `holds` the memory, that stays
+// only until the GIL is next released, which any call into PyTorch may do.
+bool read_data(PyObject* object, Operand& operand, Call& call, bool holds);
+
 // Whether PyTorch has been imported, and nothing follows this thread's operations.
 bool is_ready(Call& call);
 

@@ -6,6 +6,7 @@
 
 #include "python/arguments.h"
 #include "python/batch.h"
+#include "python/place.h"
 #include "python/pytorch.h"
 
 namespace restride::python {
@@ -69,26 +70,10 @@ class TreeConverter {
   }
 
  private:
-  // A place in a private branch.
-  struct Place {
-    PyObject *branch, *key;  // a sequence has no key
-    Size index;
-  };
   struct Leaf {
     Place place;
     PyArray_Descr* dtype;  // the result's
   };
-
-  // Takes `node` over.
-  static void put(const Place& place, PyObject* node) {
-    if (place.key) {
-      const int status = PyDict_SetItem(place.branch, place.key, node);
-      Py_DECREF(node);
-      if (status < 0) throw Raised();
-    } else {
-      Py_SETREF(PySequence_Fast_ITEMS(place.branch)[place.index], node);
-    }
-  }
 
   bool read(const Place& place, PyObject* node, int depth) {
     if (!is_mapping(node) && !is_sequence(node)) {
@@ -114,7 +99,7 @@ class TreeConverter {
       return true;  // nothing in it changes
     }
     call_.keep(Py_NewRef(node));  // `visits_` knows it by its address
-    put(place, Py_NewRef(branch));
+    place.put(Py_NewRef(branch));
     return true;
   }
 
@@ -175,7 +160,7 @@ class TreeConverter {
       return false;
     }
     batch_.set_dst(index, dst.data);
-    put(leaves_[index].place, result);
+    leaves_[index].place.put(result);
     return true;
   }
 

@@ -10,7 +10,7 @@ def general(monkeypatch):
     """The public functions, without their native paths."""
     for module, names in {
         "convert": ("convert_if_plain", "copy_if_plain", "copy_tree_if_plain"),
-        "stack": ("stack_if_plain",),
+        "stack": ("stack_if_plain", "collate_if_plain"),
         "trees": ("to_if_plain",),
     }.items():
         for name in names:

@@ -18,6 +18,7 @@ from torch.utils import _pytree
 from torch.utils.data import DataLoader, default_collate
 
 import restride as rs
+from restride._core import _native
 
 Pair = collections.namedtuple("Pair", "weight mask")
 
@@ -39,7 +40,7 @@ def assert_same_tree(found, wanted):
     (ours, our_shape), (theirs, their_shape) = map(_pytree.tree_flatten, (found, wanted))
     assert our_shape == their_shape
     for one, other in zip(ours, theirs, strict=True):
-        if isinstance(other, str):
+        if other is None or isinstance(other, str):
             assert one == other
         else:
             assert_same_values(np.asarray(one), np.asarray(other))
@@ -130,6 +131,65 @@ def test_pad_on_any_axes_with_any_options():
         items = [maybe_tensor(rng, array) for array in arrays] if rng.random() < 0.3 else arrays
         found = rs.stack(items, "f2", axes=axes, pad=-1, **options)
         assert_same_values(values(found), wanted.transpose(order))
+
+
+def random_samples(rng, count, is_ragged, depth=0):
+    """What each of `count` samples has in one place."""
+    sort = pick(rng, ["dict", "tuple", "list"] * (depth < 2) + ["array"] * 2 + ["value"] * depth)
+    if sort == "value":
+        make = pick(rng, [int, float, bool, str, np.int16, np.float32, lambda _: None])
+        return [make(number) for number in rng.integers(3, size=count)]
+    if sort == "array":
+        longest, dtype = rng.integers(1, 5, rng.integers(4)), pick(rng, ["u1", "i8", "f2", "f4"])
+        shapes = [rng.integers(longest + 1) if i and is_ragged else longest for i in range(count)]
+        arrays = [np.array(rng.integers(99, size=shape[::-1]), dtype).T for shape in shapes]
+        return [torch.from_numpy(x) if rng.random() < 0.5 else x for x in arrays]
+    places = [random_samples(rng, count, is_ragged, depth + 1) for _ in range(rng.integers(1, 4))]
+    if sort == "list":  # one that starts with a number is an array
+        return [[(), *parts] for parts in zip(*places, strict=True)]
+    rows = list(zip(*places, strict=True))
+    if sort == "tuple":
+        return rows
+    return [dict(list(enumerate(row))[:: pick(rng, [1, -1])]) for row in rows]
+
+
+def test_plain_samples_are_collated_natively_as_python_would(general):
+    rng = np.random.default_rng(0)
+    for _ in range(150):
+        pad, kind = pick(rng, [None, 0, 7, 7.0]), pick(rng, ["numpy", "torch", "tensor"])
+        samples = random_samples(rng, rng.integers(1, 5), pad is not None)
+        found = _native.collate_if_plain(samples, kind, pad, None)
+        wanted = general.stack(samples, kind=kind, pad=pad)
+        assert found is not None
+        assert_same_tree(found, wanted)
+        assert [*map(type, _pytree.tree_leaves(found))] == [*map(type, _pytree.tree_leaves(wanted))]
+
+
+@pytest.mark.parametrize(
+    "samples",
+    [
+        [{"a": 1}, {"a": 1.5}],
+        [{"a": 1}, {"a": 2**63}],
+        [{"a": 1}, {"b": 1}],
+        [{"a": 1}, {"a": 1, "b": 1}],
+        [(1, 2), (1,)],
+        [(1, 2), [1, 2]],
+        [{"a": np.ones(2)}, {"a": np.ones(3)}],
+        [{"a": np.ones(2)}, {"a": np.ones(2, "f4")}],
+        [{"a": [1, 2]}],
+        [functools.reduce(lambda inner, _: (inner, inner), range(30), None)],
+    ],
+)
+def test_the_native_path_leaves_other_samples_to_python(samples):
+    assert _native.collate_if_plain(samples, "numpy", None, None) is None
+
+
+@pytest.mark.parametrize(("dtype", "pad"), [("u1", 256), ("i4", 0.5), ("?", 2), ("f4", 1e39)])
+def test_a_pad_never_becomes_another_value(dtype, pad):
+    with pytest.raises(ValueError, match="cannot hold"):
+        rs.stack([np.ones(2, dtype), np.ones(1, dtype)], pad=pad)
+    with pytest.raises(ValueError, match="cannot hold"):
+        rs.stack([np.ones(2), np.ones(1)], "float4_e2m1fn", pad=np.nan)
 
 
 def test_token_rows_as_pad_sequence_gives_them():

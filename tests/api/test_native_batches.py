@@ -41,7 +41,7 @@ def native_stack(
     rounding="trunc",
     kind=None,
 ):
-    return _native.stack_if_plain(arrays, dtype, axes, scale, shift, saturate, rounding, kind)
+    return _native.stack_if_plain(arrays, dtype, axes, scale, shift, saturate, rounding, kind, None)
 
 
 def native_to(tree, dtype=None, saturate=False, kind=None):

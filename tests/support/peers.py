@@ -16,7 +16,7 @@ PEERS = {
     *("torch", "torchao", "torchvision", "transformers", "compressed_tensors", "huggingface_hub"),
     *("jax", "mlx", "numba", "onnx", "onnxruntime", "pyopencl", "cuda"),
     *("dask", "distributed", "pandas", "polars", "pyarrow", "xarray", "scipy", "PIL", "cv2"),
-    *("gguf", "h5py", "safetensors", "zarr", "selenium"),
+    *("gguf", "h5py", "safetensors", "zarr", "selenium", "astropy"),
 }
 
 _LEFT_OUT = "left out"

@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from restride._api import tables
 from restride._copy.description import Call, Copy, as_operand
 from restride._copy.description import read_call as read_call
 from restride._copy.description import read_cast as read_cast
@@ -23,7 +24,8 @@ from restride._core.views import transposed
 from restride._interop.containers import is_container as is_container
 from restride._interop.frameworks.adapter import Framework
 from restride._interop.frameworks.registry import NUMPY, framework_of, note_write
-from restride._interop.readers import read
+from restride._interop.labels import placed as placed
+from restride._interop.readers import read, read_for
 from restride._interop.request import ArrayOrTensor, Request
 from restride._interop.sequence import as_elements
 from restride._runtime.event import Event
@@ -38,7 +40,12 @@ _DST = Request("copyto", "dst")
 
 def convert(unwatched: Callable[..., Any], x: Any, *arguments: Any) -> Any:
     """`unwatched` is the whole call, for an operator to run. It has `convert_now`'s arguments."""
-    if (framework := framework_of(x)).is_watched(x):
+    if (framework := framework_of(x)) is NUMPY:
+        dtype, axes, order, scale, shift, *options = arguments
+        arguments = dtype, axes, order, *placed(x, axes, scale, shift, "convert"), *options
+        result = tables.convert(x, _X, *arguments)
+        return convert_now(x, *arguments) if result is None else result
+    if framework.is_watched(x):
         return framework.convert_watched(unwatched, x, *arguments)
     is_in_c_order = type(order := arguments[2]) is str and order == "C"
     view = framework.native_view(x) if is_in_c_order and not framework.is_made_natively else None
@@ -59,7 +66,7 @@ def convert_now(
     rounding: Any,
 ) -> Any:
     cast = read_cast("convert", dtype, scale, shift, saturate, rounding)
-    source = as_operand(read(as_elements(x, cast.dtype), _X))
+    source = as_operand(read_for(as_elements(x, cast.dtype), _X, cast))
     if axes is not None:
         source = transposed(source, normalize_axes(axes, source.ndim, "convert"))
     check_no_gradients(x, scale, shift, "convert")
@@ -131,7 +138,9 @@ def read_pair(
             src = np.asarray(src, object if target.dtype.kind == "O" else None)
             if target.dtype.kind in "mM" and src.dtype.kind == "O":
                 src = src.astype(f"{target.dtype.kind}8")
-        src = read(as_elements(src, target.dtype), _SRC)
+        src = read_for(
+            as_elements(src, target.dtype), _SRC, cast._replace(dtype=target.dtype), casting
+        )
     return target, src, casting
 
 

@@ -106,6 +106,10 @@ def copyto(
         return done
     general = _any_array()
     check_casting(casting, "copyto")
+    scale, shift = general.placed(src, None, scale, shift, "copyto")
+    is_blocking = stream is None and type(non_blocking) is bool and borrow is False
+    if is_blocking and general.tables.copyto(dst, src, casting, scale, shift, saturate, rounding):
+        return DONE
     cast = general.read_cast("copyto", None, scale, shift, saturate, rounding)
     call = general.read_call("copyto", stream, non_blocking, borrow)
     api = _trees() if general.is_container(dst) else general

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from restride._api.factors import whole_factor
+from restride._api.tables import as_matrix
 from restride._copy.description import read_cast
 from restride._core.cast import Rounding, cast_options
 from restride._core.layout import normalize_axes
@@ -18,6 +19,7 @@ from restride._files.progress import progress_bar
 from restride._files.stores.checks import check_is_open, check_stores, is_in_place
 from restride._files.stores.memory import InMemory, Overwritten
 from restride._files.stores.sliced import store_of
+from restride._interop.labels import placed
 from restride._interop.request import Request
 
 _NAME = "copy_chunked"
@@ -51,6 +53,8 @@ def copy_chunked(
     check_is_open(dst, "dst")
     check_is_open(src, "src")
     target = store_of(dst, Request(_NAME, "dst"), is_written=True)
+    scale, shift = placed(src, axes, scale, shift, _NAME)
+    src = as_matrix(src, _NAME, target.dtype, scale, shift, saturate, rounding)
     source = store_of(src, Request(_NAME, "src"))
     ndim = len(source.shape)
     axes = tuple(range(ndim)) if axes is None else normalize_axes(axes, ndim, _NAME)

@@ -18,7 +18,8 @@ from restride._core.layout import Shape
 from restride._core.views import MOST_AXES, relaid, reshaped, transposed
 from restride._interop.frameworks import dynamo
 from restride._interop.frameworks.registry import framework_of
-from restride._interop.readers import is_array, read
+from restride._interop.labels import check_unlabelled
+from restride._interop.readers import is_array, read_for
 from restride._interop.request import Request
 
 _X = Request("rearrange", "x", is_source=True, may_copy=True)
@@ -52,6 +53,8 @@ def rearrange(
         return dynamo.run_eagerly(rearrange, x, pattern, dtype, **options, **lengths)
     view = x
     if type(x) is not np.ndarray:
+        if scale is not None or shift is not None:
+            check_unlabelled(x, scale, shift, "rearrange")
         if isinstance(x, list | tuple) and x and is_array(x[0]):
             x = stack(x, kind=framework_of(x[0]).kind)  # type: ignore[arg-type]
         if (framework := framework_of(x)).is_watched(x):
@@ -72,7 +75,7 @@ def rearrange(
 
     cast = read_cast("rearrange", dtype, scale, shift, saturate, rounding)
     any_array.check_no_gradients(x, scale, shift, "rearrange")
-    source = as_operand(read(x, _X))
+    source = as_operand(read_for(x, _X, cast))
     split, axes, shape = _plan_for(source.shape, pattern, lengths)
     if split is not None:
         source = _reshaped(source, split)

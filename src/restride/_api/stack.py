@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import numbers
 import operator
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,8 +18,7 @@ from restride._copy.description import Call, Copy, as_operand, device_of, read_c
 from restride._copy.export import hand_over
 from restride._copy.run import with_queue
 from restride._copy.single import copy_into, needs_numpy, new_copy
-from restride._core import _native
-from restride._core._native import TensorBase, copy_tree_if_plain, stack_if_plain, to_if_plain
+from restride._core._native import TensorBase, collate_if_plain, stack_if_plain, to_if_plain
 from restride._core.cast import NO_CAST, Cast, Rounding
 from restride._core.dtypes import DType, as_dtype, is_engine_dtype
 from restride._core.layout import Shape, normalize_axes
@@ -31,14 +29,14 @@ from restride._interop.frameworks import dynamo
 from restride._interop.frameworks.adapter import Framework
 from restride._interop.frameworks.pytorch import is_in_worker
 from restride._interop.frameworks.registry import NUMPY, Kind, check_kind, framework_of
+from restride._interop.labels import placed
 from restride._interop.protocols.dlpack import in_native_order
-from restride._interop.readers import read
+from restride._interop.readers import read, read_for
 from restride._interop.request import ArrayOrTensor, Request
 from restride._runtime.device import CPU, Device, DeviceLike, usable_device
 from restride._runtime.stream import Stream, blocks_on_host
 from restride._tensor import Tensor
 
-_NUMBERS = (type(None), int, float)
 _SMALL_ITEM_BYTES = 16 << 10  # to read one in Python takes as long as to copy it twice
 _COPIED_BYTES = 64 << 10  # a native copy of so few is quicker than an export
 
@@ -91,9 +89,14 @@ def stack(
         given |= {"stream": stream, "non_blocking": non_blocking, "borrow": borrow}
         return dynamo.run_eagerly(stack, arrays, device=device, kind=kind, pad=pad, **given)
     is_plain, is_shared = blocks_on_host(device, stream, non_blocking, borrow), is_in_worker()
-    if is_plain and pad is None and not is_shared:
-        stacked = stack_if_plain(arrays, dtype, axes, scale, shift, saturate, rounding, kind)
+    if is_plain and not is_shared:
+        stacked = stack_if_plain(arrays, dtype, axes, scale, shift, saturate, rounding, kind, pad)
         if stacked is not None:
+            return stacked
+    is_uncast = saturate is False and type(rounding) is str and rounding == "trunc"
+    if is_plain and is_uncast and dtype is axes is scale is shift is None:
+        allocate = functools.partial(_allocate_shared, kind) if is_shared else None
+        if (stacked := collate_if_plain(arrays, kind, pad, allocate)) is not None:
             return stacked
     options = _Options(dtype, axes, scale, shift, saturate, rounding)
     call = read_call("stack", stream, non_blocking, borrow)
@@ -235,12 +238,10 @@ class _Stacker(NamedTuple):
             rows = _read_lists(items, path)
             items = rows if options.dtype is not None else list(map(self.framework.narrowed, rows))
         if self.is_plain:
-            if self.pad is not None and (padded := _pad_rows(items, options, self.pad)) is not None:
-                return padded
             if not self.is_shared and self.framework.is_made_natively:
-                stacked = stack_if_plain(items, *options, self.framework.kind)
+                stacked = stack_if_plain(items, *options, self.framework.kind, self.pad)
             elif not self.is_shared or getattr(items[0], "nbytes", 0) < _SMALL_ITEM_BYTES:
-                stacked = stack_if_plain(items, *options, "numpy")
+                stacked = stack_if_plain(items, *options, "numpy", self.pad)
             else:
                 stacked = None
             if stacked is not None:
@@ -248,13 +249,15 @@ class _Stacker(NamedTuple):
         return self._describe(items, path, options)
 
     def _describe(self, arrays: Sequence[Any], path: Path, options: _Options) -> _Job:
+        with naming_leaf(path, "stack"):
+            factors = placed(arrays[0], options.axes, *options[2:4], "stack", is_stacked=True)
+            cast = read_cast("stack", options.dtype, *factors, *options[4:])
         items = [
-            x if type(x) is np.ndarray else read(x, _request(path, index))
+            x if type(x) is np.ndarray else read_for(x, _request(path, index), cast)
             for index, x in enumerate(arrays)
         ]
         stacked = (len(items), *_common_shape(items, path, self.pad is not None))
         with naming_leaf(path, "stack"):
-            cast = read_cast("stack", options.dtype, *options[2:])
             origins = list(dict.fromkeys(device_of(item, "stack") for item in items))
             source = _common_dtype(items)
             target = cast.target_for(in_native_order(source))
@@ -285,18 +288,14 @@ class _Stacker(NamedTuple):
         return is_engine_dtype(begun.dtype) and self.framework.has_dtype(begun.dtype)
 
     def _share(self, begun: list[Any]) -> list[Any]:
-        from restride._interop.frameworks.pytorch_workers import SharedBlock, send_by_reference
-
-        block = SharedBlock([(each.shape, each.dtype) for each in begun])
-        for array, each in zip(block.arrays, begun, strict=True):
+        layouts = [(each.shape, each.dtype) for each in begun]
+        arrays, results = _allocate_shared(self.framework.kind, layouts)
+        for array, each in zip(arrays, begun, strict=True):
             if type(each) is _Job:
                 _fill(as_operand(array), each)
             else:
                 array[...] = each
-        if self.framework.kind == "torch":
-            return list(map(block.as_torch, block.arrays))
-        send_by_reference(Tensor)
-        return block.arrays if self.framework is NUMPY else list(map(as_operand, block.arrays))
+        return results
 
     def _finish(self, begun: Any) -> Any:
         framework = NUMPY if passes_through(begun.dtype, self.framework) else self.framework
@@ -329,6 +328,19 @@ class _Stacker(NamedTuple):
         return subclass(result) if agree else result
 
 
+def _allocate_shared(
+    kind: str | None, layouts: list[tuple[Shape, DType]]
+) -> tuple[list[Any], list[Any]]:
+    """NumPy arrays in one block of shared memory, and the same as `kind`."""
+    from restride._interop.frameworks import pytorch_workers
+
+    block = pytorch_workers.SharedBlock(layouts)
+    if kind == "torch":
+        return block.arrays, block.as_torch()
+    pytorch_workers.send_by_reference(Tensor)
+    return block.arrays, block.arrays if kind == "numpy" else list(map(as_operand, block.arrays))
+
+
 def _read_numbers(values: Any, path: Path, index: int) -> Any:
     if type(values) in (list, tuple) and set(map(type, values)) == {int}:
         with contextlib.suppress(OverflowError):
@@ -359,34 +371,6 @@ def _fill(result: TensorBase, job: _Job) -> None:
     copy_all(copies, job.call)
 
 
-def _pad_rows(items: Sequence[Any], options: _Options, pad: Any) -> Any:
-    """Natively, for plain host arrays that differ in their first axis alone. Otherwise None."""
-    first, is_number = items[0], _NUMBERS.__contains__
-    if options.axes is not None or not all(map(is_number, map(type, options[2:4]))):
-        return None
-    try:
-        shapes = [item.shape for item in items]
-        lengths, rest = [shape[0] for shape in shapes], tuple(first.shape[1:])
-        is_even = set(map(len, shapes)) == {1} or all(shape[1:] == rest for shape in shapes)
-        if not is_even or len(set(lengths)) == 1 or len({item.dtype for item in items}) > 1:
-            return None
-        dtype = as_dtype(first.dtype if options.dtype is None else options.dtype, "stack")
-        padding = _padding(pad, dtype)
-    except (AttributeError, IndexError, TypeError, ValueError, RuntimeError):
-        return None
-    if not (is_engine_dtype(dtype) and dtype.isnative):
-        return None
-    result = _native.empty((len(items), max(lengths), *rest), dtype, ())
-    slots = [result[index, :length] for index, length in enumerate(lengths)]
-    if math.prod(result.shape[1:]) * dtype.itemsize < _SMALL_ITEM_BYTES:
-        result[...] = padding
-    else:
-        for row, length in zip(result, lengths, strict=True):
-            row[length:] = padding
-    cast = options.saturate, options.rounding, options.scale, options.shift
-    return result if copy_tree_if_plain(slots, list(items), "unsafe", *cast) else None
-
-
 @functools.lru_cache(64, typed=True)
 def _padding(pad: Any, dtype: DType) -> Any:
     """A float may be rounded, but no value may become another."""
@@ -396,7 +380,8 @@ def _padding(pad: Any, dtype: DType) -> Any:
             found = complex(value.astype(complex))
             is_rounded = is_float(dtype) or dtype.kind == "c"
             both_finite = np.isfinite(found) and np.isfinite(complex(pad))
-            if value.item() == pad or (is_rounded and (both_finite or pad != pad)):
+            both_nan = np.isnan(found) and pad != pad
+            if value.item() == pad or (is_rounded and (both_finite or both_nan)):
                 return value
         except (TypeError, ValueError, OverflowError):
             pass

@@ -18,7 +18,7 @@ from restride._core.layout import Order, memory_order
 from restride._core.views import as_shape, is_dense
 from restride._interop.frameworks.dynamo import shield_public
 from restride._interop.ndarray import as_tensor
-from restride._interop.readers import READERS, read
+from restride._interop.readers import READERS, read_for
 from restride._interop.request import ArrayOrTensor, Request
 from restride._interop.sequence import as_elements
 from restride._runtime.device import CPU, Device, DeviceLike, as_device, usable_device
@@ -71,7 +71,7 @@ def asarray(
         device = as_device(device, "asarray")
     must_share = copy is not None and not copy
     request = _SHARED if must_share else _SHARED_OR_COPIED
-    found = read(x if must_share else as_elements(x, dtype), request)
+    found = read_for(x if must_share else as_elements(x, dtype), request, Cast(dtype))
     misfit = _find_misfit(found, dtype, device, order)
     if not misfit and not copy:
         return as_result(as_tensor(found, request))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from restride._api.any_array import read_pair
+from restride._api.tables import holds_integers
 from restride._copy.aliases import find_ties, identity_of
 from restride._copy.allocation import check_plain_bytes
 from restride._copy.batch import copy_all, new_copies
@@ -44,7 +45,7 @@ from restride._interop.frameworks.registry import (
     note_write,
 )
 from restride._interop.ndarray import as_tensor
-from restride._interop.readers import is_array, read
+from restride._interop.readers import is_array, read_for
 from restride._interop.request import Request
 from restride._runtime.device import CPU, HOST_TYPE, Device, DeviceLike, usable_device
 from restride._runtime.event import Event
@@ -214,19 +215,23 @@ def _describe_leaves(
 ) -> tuple[list[NewCopy], list[int | None]]:
     """A copy for each distinct array, and for each leaf its place among those, if it has one."""
     wanted: list[NewCopy] = []
-    sources: dict[int, TensorBase] = {}  # by the leaf's id. They keep the identities valid.
+    # By the leaf's id, and whether it may be cast. They keep the identities valid.
+    sources: dict[tuple[int, bool], TensorBase] = {}
     known: dict[bool, dict[Hashable, int]] = {True: {}, False: {}}  # those cast, and the others
 
     rounded: list[Path] = []
     left: list[tuple[Path, Any]] = []
 
     def place_of(path: Path, leaf: Any) -> int | None:
-        if (source := sources.get(id(leaf))) is None:
-            if passes_through((found := read(leaf, _LEAF)).dtype, framework):
-                return None
-            source = sources[id(leaf)] = source_for(as_tensor(found, _LEAF), device, call)
         changes = cast.dtype is not None or cast.options.saturate
-        is_cast = changes and is_float(source.dtype) and not (is_kept and is_kept(dotted(path)))
+        may_cast = changes and not (is_kept and is_kept(dotted(path)))
+        if (source := sources.get((id(leaf), may_cast))) is None:
+            follows = cast if may_cast and not holds_integers(leaf, _LEAF) else NO_CAST
+            if passes_through((found := read_for(leaf, _LEAF, follows)).dtype, framework):
+                return None
+            source = source_for(as_tensor(found, _LEAF), device, call)
+            sources[id(leaf), may_cast] = source
+        is_cast = may_cast and is_float(source.dtype)
         place = known[is_cast].setdefault(identity_of(source), len(wanted))
         if place == len(wanted):
             origin = device_of(source, "to")  # refuses memory that no device of ours can reach

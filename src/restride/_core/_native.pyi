@@ -82,8 +82,36 @@ def stack_if_plain(
     saturate: object,
     rounding: object,
     kind: object,
+    pad: object,
     /,
 ) -> Any: ...
+def collate_if_plain(samples: object, kind: object, pad: object, allocate: object, /) -> Any:
+    """`allocate`, if any, takes shapes and dtypes, and gives NumPy arrays and their results."""
+
+class Columns: ...
+
+def read_columns(
+    rows: int, count: int, parts: list[tuple[Any, Any]], /
+) -> tuple[Columns, tuple[np.dtype[Any], ...], int] | None:
+    """Also their distinct dtypes, and the first with a null or -1. None unless all hold numbers.
+
+    A part is a NumPy array with a row for each column, and an array of their positions. Or it is
+    an Arrow stream, and its column's position, or None if it is the whole table's.
+    """
+
+def fill_from_columns(
+    columns: Columns,
+    dst: object,
+    is_transposed: bool,
+    common: np.dtype[Any],
+    scale: object,
+    shift: object,
+    saturate: object,
+    rounding: object,
+    /,
+) -> bool:
+    """Declines as `copy_if_plain` does. Factors apply to `common`, and nulls become NaN."""
+
 def copy(dst: NDArray[Any], src: NDArray[Any], saturate: bool, round_to_nearest: bool, /) -> bool:
     """The caller has ruled out a read-only destination and every overlap. False if empty."""
 

@@ -1,6 +1,5 @@
 """NumPy arrays, and whatever NumPy can make one of."""
 
-import sys
 from typing import Any
 
 import numpy as np
@@ -9,16 +8,14 @@ from numpy.typing import NDArray
 from restride._core import _native
 from restride._core._native import TensorBase
 from restride._core.errors import CopyNeededError, NotAnArrayError
+from restride._interop.masks import check_unmasked
 from restride._interop.request import ArrayOrTensor, Request
 
 
 def read(x: Any, request: Request) -> NDArray[Any]:
-    masked = sys.modules.get("numpy.ma")
-    if isinstance(x, getattr(masked, "MaskedArray", ())):
-        raise TypeError(
-            f"{request} is a masked array, and its mask would be lost; "
-            f"pass {request.name}.filled(value) or {request.name}.data"
-        )
+    if type(x) is np.ndarray:
+        return x
+    check_unmasked(x, request)
     return np.asarray(x)
 
 

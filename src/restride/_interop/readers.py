@@ -5,8 +5,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from restride._interop import ndarray, sequence
-from restride._interop.frameworks.registry import ADAPTERS, class_names_of
+from restride._core.cast import Cast
+from restride._interop import masks, ndarray, sequence
+from restride._interop.frameworks.registry import ADAPTERS, NUMPY, class_names_of, framework_of
 from restride._interop.protocols import array_interface, buffer, cuda_array_interface, dlpack
 from restride._interop.request import ArrayOrTensor, Request
 
@@ -31,6 +32,7 @@ def _read_protocols(x: Any, request: Request) -> ArrayOrTensor:
     """The first protocol that x has. A refusal to share is final, unless a copy will do."""
     if isinstance(x, type):  # it has its instances' protocols, unbound
         raise TypeError(f"{request} must be an array, not the class {x.__name__}; pass an instance")
+    masks.check_unmasked(x, request)
     try:
         found = _read_shared(x, request)
     except BufferError as error:
@@ -98,6 +100,13 @@ READERS = _Readers()
 
 
 def read(x: object, request: Request) -> ArrayOrTensor:
+    return READERS[type(x)](x, request)
+
+
+def read_for(x: object, request: Request, cast: Cast, casting: str = "unsafe") -> ArrayOrTensor:
+    """For a caller that goes on to cast it. A table may come in the target's dtype already."""
+    if type(x) is not np.ndarray and framework_of(x) is NUMPY:
+        request = request._replace(cast=cast, casting=casting)
     return READERS[type(x)](x, request)
 
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 from numpy.typing import NDArray
 
 from restride._core._native import TensorBase
+from restride._core.cast import Cast
 from restride._core.errors import CopyNeededError
 
 # What a reader gives. A NumPy array may have dtypes that a tensor cannot, such as object.
@@ -18,6 +19,8 @@ class Request(NamedTuple):
     name: str
     is_source: bool = False  # the values matter, not the identity, so `__array__` will do
     may_copy: bool = False  # the array's own library may make a copy for us
+    cast: Cast | None = None  # what follows, which a table's copy can do column by column
+    casting: str = "unsafe"
 
     def __str__(self) -> str:
         return f"{self.operation}: {self.name}"

@@ -1,21 +1,44 @@
 """Arrow arrays, columns and tables. They are immutable, and a null has no place in a tensor."""
 
 import sys
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
-from restride._interop.frameworks.adapter import Adapter
+from restride._core.layout import Shape
+from restride._interop.frameworks.table import Parts, TableAdapter
 from restride._interop.request import Request
 
 
-class Arrow(Adapter):
+class Arrow(TableAdapter):
     class_names = ("pyarrow.Array", "pyarrow.ChunkedArray", "pyarrow.RecordBatch", "pyarrow.Table")
+    is_by_rows = True
 
-    def read(self, x: Any, request: Request) -> NDArray[Any]:
-        is_table = hasattr(x, "column_names")
-        return _read_table(x, request) if is_table else _read_column(x, request)
+    def find_parts(self, x: Any, request: Request) -> Parts | None:
+        arrow = sys.modules["pyarrow"]
+        chunks = arrow.chunked_array([x]) if isinstance(x, arrow.Array) else x
+        if not hasattr(chunks, "__arrow_c_stream__"):  # before Arrow 16
+            return None
+        return [(chunks.__arrow_c_stream__(), None if _is_table(x) else 0)]
+
+    def shape_of(self, x: Any) -> Shape:
+        return (x.num_rows, x.num_columns) if _is_table(x) else (len(x),)
+
+    def name_null(self, x: Any, position: int, request: Request) -> NoReturn:
+        if _is_table(x):
+            _refuse_nulls(x.column(position), f"{request}[{x.column_names[position]!r}]")
+        _refuse_nulls(x, str(request))
+
+    def read_whole(self, x: Any, request: Request) -> NDArray[Any]:
+        return _read_table(x, request) if _is_table(x) else _read_column(x, request)
+
+    def may_share(self, x: Any) -> bool:
+        return not _is_table(x) and getattr(x, "num_chunks", 1) <= 1
+
+
+def _is_table(x: Any) -> bool:
+    return hasattr(type(x), "column_names")
 
 
 def _read_column(x: Any, request: Request) -> NDArray[Any]:
@@ -61,7 +84,11 @@ def _read_table(x: Any, request: Request) -> NDArray[Any]:
 
 def _check_no_nulls(x: Any, subject: str) -> None:
     if x.null_count:
-        raise ValueError(
-            f"{subject} has nulls (`null_count` is {x.null_count}), which would be lost; "
-            "call fill_null(value) or drop_null() first"
-        )
+        _refuse_nulls(x, subject)
+
+
+def _refuse_nulls(x: Any, subject: str) -> NoReturn:
+    raise ValueError(
+        f"{subject} has nulls (`null_count` is {x.null_count}), which would be lost; "
+        "call fill_null(value) or drop_null() first"
+    )

@@ -29,17 +29,25 @@ class SharedBlock:
             starts.append(starts[-1] + size + -size % _ALIGNMENT)
         storage = torch.UntypedStorage._new_shared(max(starts[-1], 1))
         _take_page_faults(storage.data_ptr(), starts[-1])
-        self._storage, memory = storage, np.asarray(_Memory(storage))
+        self._storage, self._starts, memory = storage, starts, np.asarray(_Memory(storage))
         self.arrays: list[NDArray[Any]] = [
             np.ndarray(shape, dtype, memory, start)
             for (shape, dtype), start in zip(layouts, starts, strict=False)
         ]
 
-    def as_torch(self, array: NDArray[Any]) -> Any:
+    def as_torch(self) -> list[Any]:
         """PyTorch sends its own tensors by reference if it knows that their storage is shared."""
-        offset = (array.ctypes.data - self._storage.data_ptr()) // array.itemsize
-        empty = torch.empty(0, dtype=getattr(torch, array.dtype.name), device="cpu")
-        return empty.set_(self._storage, offset, array.shape)
+        return [
+            torch.empty(0, dtype=_torch_dtype(array.dtype), device="cpu").set_(
+                self._storage, start // array.itemsize, array.shape
+            )
+            for array, start in zip(self.arrays, self._starts, strict=False)
+        ]
+
+
+@functools.cache
+def _torch_dtype(dtype: DType) -> Any:
+    return getattr(torch, dtype.name)  # NumPy takes microseconds to spell a name
 
 
 class _Memory:

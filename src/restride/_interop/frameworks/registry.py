@@ -6,8 +6,19 @@ from typing import Literal, TypeAlias
 
 from restride._core._native import TensorBase
 from restride._core.errors import WrongDeviceError
-from restride._interop.frameworks import arrow, cupy, jax, numpy, pandas, pillow, pytorch, tensor
+from restride._interop.frameworks import (
+    arrow,
+    cupy,
+    jax,
+    numpy,
+    pandas,
+    pillow,
+    polars,
+    pytorch,
+    tensor,
+)
 from restride._interop.frameworks.adapter import Adapter, Framework
+from restride._interop.frameworks.table import TableAdapter
 from restride._runtime.device import Device
 
 # What type checkers offer. At run time the kind of any registered framework will do.
@@ -31,6 +42,7 @@ register(cupy.CuPy())
 register(tensor.Restride())
 register(arrow.Arrow())
 register(pandas.Pandas())
+register(polars.Polars())
 register(pillow.Pillow())
 
 NUMPY, TENSOR = FRAMEWORKS["numpy"], FRAMEWORKS["tensor"]
@@ -42,9 +54,19 @@ def class_names_of(array_type: type) -> Iterator[str]:
         yield f"{str(base.__module__).partition('.')[0]}.{base.__name__.rpartition('.')[2]}"
 
 
+def _adapter_for(array_type: type) -> Adapter | None:
+    return next(filter(None, map(ADAPTERS.get, class_names_of(array_type))), None)
+
+
+@functools.lru_cache(256)
+def table_adapter_of(array_type: type) -> TableAdapter | None:
+    adapter = _adapter_for(array_type)
+    return adapter if isinstance(adapter, TableAdapter) else None
+
+
 @functools.lru_cache(256)
 def _framework_for(array_type: type) -> Framework:
-    adapter = next(filter(None, map(ADAPTERS.get, class_names_of(array_type))), None)
+    adapter = _adapter_for(array_type)
     return adapter if isinstance(adapter, Framework) else NUMPY
 
 

@@ -40,3 +40,16 @@ def test_a_wrong_result_stops_the_run(command, monkeypatch):
     copyto = restride.copyto
     monkeypatch.setattr(restride, "copyto", lambda dst, src, **options: copyto(dst, 0))
     assert "`pinned upload` differs" in command("bench --quick --device cuda:0").err
+
+
+def test_narrow_permutes_and_dequantising_are_judged_too(command, capsys):
+    report = json.loads(command("bench --quick --device cuda:0 --json").out)["transfers"]
+    rows = [*report["narrow"], *report["dequantize"]]
+    assert [(row["yardstick"], row["goal"]) for row in rows] == [("driver", 0.85)] * 15
+    assert report["dequantize"][0]["bytes"] == 3 * 128 * 256 + 2 * 4
+    for row in [*report["cases"], *rows]:
+        row["speed"] = None if row["yardstick"] == "torch" else row["goal"]
+    rows[-1]["speed"] = 0.84
+    gpu.print_report(report)
+    last = capsys.readouterr().out.splitlines()[-1]
+    assert last == "22 of 23 goals are met (2 more need PyTorch); missed: q6_k to f16."

@@ -1,4 +1,4 @@
-"""Times transfers and permutes on a CUDA device, beside the driver, PyTorch and CuPy."""
+"""Times transfers and kernels on a CUDA device, beside the driver, PyTorch and CuPy."""
 
 import math
 import warnings
@@ -16,11 +16,28 @@ from restride._cli.bench.transfers import (
     print_steady_allocations,
     steady_allocations,
 )
+from restride._quantize.blocks import blocking_of
+from restride._quantize.schemes import SCHEMES, Rule
 from restride._runtime.device import context_of, shared_backend
 
 SIDE, QUICK_SIDE = 8192, 2048  # of a float32 matrix. The first is far larger than a GPU's cache.
 _BATCH_SECONDS = 10e-3  # kernels are queued in batches this long, which hide the wait
 _LARGEST_BATCH = 100
+_PARTS = ("cases", "narrow", "dequantize")  # of a report
+
+# The name, the scheme, its block, the dtype, and whether the result is transposed.
+DEQUANTIZING = (
+    ("fp8 squares to bf16", "fp8", (128, 128), "bfloat16", False),
+    ("int8 rows to f32", "int8", (1, -1), "float32", False),
+    ("int4 groups to f16", "int4", (1, 128), "float16", False),
+    ("mxfp4 to bf16", "mxfp4", None, "bfloat16", False),
+    ("mxfp4 to bf16 transposed", "mxfp4", None, "bfloat16", True),
+    ("nvfp4 to bf16", "nvfp4", None, "bfloat16", False),
+    ("q8_0 to f16", "q8_0", None, "float16", False),
+    ("q4_0 to f16", "q4_0", None, "float16", False),
+    ("q4_k to f16", "q4_k", None, "float16", False),
+    ("q6_k to f16", "q6_k", None, "float16", False),
+)
 
 Call = Callable[[], object]
 
@@ -38,13 +55,14 @@ def measure(device: restride.Device, side: int, rounds: int) -> dict[str, Any]:
     # With the device current, so that no peer opens another.
     peers = [driver, *shared_backend(context_of(device)).run(installed_libraries)]
     bench = _Bench(device, driver, peers, rounds)
-    rows = shared_backend(context_of(device)).run(lambda: list(bench.rows(side)))
+    parts = zip(_PARTS, (bench.rows, bench.narrow_rows, bench.dequantizing_rows), strict=True)
+    rows = {key: shared_backend(context_of(device)).run(list, part(side)) for key, part in parts}
     assert device._listing is not None
     report = {
         "device": str(device),
         "description": device._listing.description,
         "peers": {peer.name: peer.version for peer in peers},
-        "cases": rows,
+        **rows,
         "steady_allocations": steady_allocations(device),
     }
     device.trim()
@@ -71,6 +89,39 @@ class _Bench(NamedTuple):
         yield self._permute("channels last f32", batch, (0, 2, 3, 1))
         yield self._permute("attention heads f32", batch, (0, 2, 1, 3))
         yield self._permute("image batch to f16 planes", pixels, (0, 3, 1, 2), "float16")
+
+    def narrow_rows(self, side: int) -> Iterator[Row]:
+        """Bytes, for which a kernel has the fewest instructions to spare."""
+        frames = np.random.default_rng(0).integers(256, size=(side, 2 * side, 3), dtype=np.uint8)
+        whole, back, inner = slice(None), slice(None, None, -1), slice(3, -2)
+        yield self._permute("matrix u8", frames.reshape(2 * side, -1), (1, 0))
+        yield self._permute("frame to u8 planes", frames, (2, 0, 1))
+        yield self._permute("BGR to RGB", frames, (0, 1, 2), index=(whole, whole, back))
+        yield self._permute("mirror frame", frames, (0, 1, 2), index=(whole, back))
+        yield self._permute("crop frame", frames, (0, 1, 2), index=(inner, inner))
+
+    def dequantizing_rows(self, side: int) -> Iterator[Row]:
+        for name, scheme, block, dtype, is_transposed in DEQUANTIZING:
+            q = _random_quantized(scheme, (2 * side, -(-2 * side // 256) * 256), block)
+            yield self._dequantize(name, q, dtype, (1, 0) if is_transposed else None)
+
+    def _dequantize(
+        self, name: str, q: restride.Quantized, dtype: str, axes: tuple[int, ...] | None
+    ) -> Row:
+        expected = restride.dequantize(q, dtype, axes=axes)
+        parts = {key: part for key, part in q._parts._asdict().items() if part is not None}
+        parts = {key: restride.view(part).to(self.device) for key, part in parts.items()}
+        there = restride.Quantized(q._blocking.scheme, q.shape, block=q.block, **parts)  # type: ignore[arg-type]
+        out = restride.empty(expected.shape, expected.dtype, device=self.device)
+
+        def call() -> None:
+            restride.dequantize(there, axes=axes, out=out)
+
+        call()
+        check_result(name, out.to("cpu").numpy(), expected)
+        nbytes = q.nbytes + expected.nbytes
+        calls = {"restride": call, self.driver.name: self.driver.traffic(nbytes, self.device)}
+        return self._kernel_row(name, nbytes, calls)
 
     def _host(self, like: NDArray[Any], is_pinned: bool) -> NDArray[Any]:
         pinned_for = self.device if is_pinned else None
@@ -101,13 +152,18 @@ class _Bench(NamedTuple):
         return self._row(name, data.nbytes, calls, PINNED if is_pinned else PAGEABLE)
 
     def _permute(
-        self, name: str, data: NDArray[Any], axes: tuple[int, ...], dtype: str | None = None
+        self,
+        name: str,
+        data: NDArray[Any],
+        axes: tuple[int, ...],
+        dtype: str | None = None,
+        index: tuple[slice, ...] = (),
     ) -> Row:
-        expected = restride.convert(data, dtype, axes=axes)
+        expected = restride.convert(data[index], dtype, axes=axes)
 
         def operands() -> tuple[restride.Tensor, restride.Tensor]:
             dst = restride.empty(expected.shape, expected.dtype, device=self.device)
-            return dst, restride.view(data).to(self.device).transpose(axes)
+            return dst, restride.view(data).to(self.device)[index].transpose(axes)
 
         ours, theirs = operands(), operands()
         calls = self._checked(
@@ -119,9 +175,12 @@ class _Bench(NamedTuple):
             ),
             expected,
         )
+        return self._kernel_row(name, data[index].nbytes + expected.nbytes, calls)
+
+    def _kernel_row(self, name: str, nbytes: int, calls: dict[str, Call]) -> Row:
         once = restride.timeit(calls["restride"], warmup=0, rounds=1, batch=1).wall
         count = min(math.ceil(_BATCH_SECONDS / once), _LARGEST_BATCH)
-        return self._row(name, data.nbytes + expected.nbytes, calls, PERMUTE, count)
+        return self._row(name, nbytes, calls, PERMUTE, count)
 
     def _checked(
         self,
@@ -169,13 +228,27 @@ class _Bench(NamedTuple):
         }
 
 
+def _random_quantized(name: str, shape: tuple[int, int], block: Any) -> restride.Quantized:
+    """Any codes will do. With one bit of each byte clear, no scale or value is NaN or infinite."""
+    scheme, random = SCHEMES[name], np.random.default_rng(0)
+    blocking = blocking_of(scheme, shape, block, "bench")
+    data = random.integers(256, size=blocking.data_shape, dtype=np.uint8) & 0xBF
+    scales = None
+    if scheme.scale_dtype is not None:
+        scales = restride.convert(random.uniform(0.5, 2, blocking.grid), scheme.scale_dtype)
+    number = np.array(0.3, "float32") if scheme.rule == Rule.TWO_LEVEL else None
+    data = data.view(scheme.data_dtype)
+    return restride.Quantized(name, shape, data, scales, block=block, global_scale=number)  # type: ignore[arg-type]
+
+
 def print_report(report: dict[str, Any]) -> None:
-    print(f"Transfers and permutes on {report['device']} ({report['description']})")
+    print(f"Transfers and kernels on {report['device']} ({report['description']})")
     print(", ".join(f"{name} {version}" for name, version in report["peers"].items()))
-    print("GB/s; higher is better. For a permute, the driver does a plain copy on the device.\n")
+    print("GB/s; higher is better. For a kernel, the driver copies as many bytes on the device.\n")
     names = ["restride", *report["peers"]]
     print(f"{'case':28}{''.join(f'{name:>10}' for name in names)}  speed (goal)")
-    for row in report["cases"]:
+    rows = [row for key in _PARTS for row in report[key]]
+    for row in rows:
         rates = "".join(
             f"{row['bytes'] / row['seconds'][name] / 1e9:10.2f}"
             if name in row["seconds"]
@@ -185,3 +258,8 @@ def print_report(report: dict[str, Any]) -> None:
         speed = "    -" if row["speed"] is None else f"{row['speed']:.2f}x"
         print(f"{row['name']:28}{rates}  {speed} {row['yardstick']} ({row['goal']:.2f}x)")
     print_steady_allocations(report)
+    judged = [row for row in rows if row["speed"] is not None]
+    missed = [row["name"] for row in judged if row["speed"] < row["goal"]]
+    goals = f"{len(judged) - len(missed)} of {len(judged)} goals are met"
+    goals += f" ({len(rows) - len(judged)} more need PyTorch)" * (len(rows) > len(judged))
+    print(goals + (f"; missed: {', '.join(missed)}." if missed else "."))

@@ -60,11 +60,13 @@ class Driver:
         return self._copy(dst.ctypes.data, src.data_ptr, src.nbytes, waits=True)
 
     def permute(self, dst: restride.Tensor, src: restride.Tensor) -> Callable[[], object]:
-        if dst.nbytes == src.nbytes:
-            return self._copy(dst.data_ptr, src.data_ptr, src.nbytes, waits=False)
-        nbytes = (dst.nbytes + src.nbytes) // 2  # the same traffic as the cast
-        spare = restride.empty(2 * nbytes, "uint8", device=dst.device)
-        call = self._copy(spare.data_ptr, spare.data_ptr + nbytes, nbytes, waits=False)
+        return self.traffic(dst.nbytes + src.nbytes, dst.device)
+
+    def traffic(self, read_and_written: int, device: restride.Device) -> Callable[[], object]:
+        """A copy between aligned places, which is the fastest that a device has."""
+        nbytes = read_and_written // 2
+        spare = [restride.empty(nbytes, "uint8", device=device) for _ in "ab"]
+        call = self._copy(spare[0].data_ptr, spare[1].data_ptr, nbytes, waits=False)
         return lambda: (call(), spare)
 
 

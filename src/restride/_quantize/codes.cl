@@ -137,8 +137,11 @@ INLINE u32 code_of(Run run, int i) {
   const Format e4m3 = E4M3_FORMAT;
   return as_float32(code, e4m3);
 #elif CODES == E2M1
-  const u32 halves = 0xC8643210u >> (code & 7) * 4 & 15;
-  return bits_of(float_of(0x4A800000u | halves) - (float)0x400000) | (code & 8) << 28;
+  // In a float16, these bits are the magnitude over 2**14. Codes four apart are moved together.
+  const Format float16 = FLOAT16_FORMAT;
+  const u32 pair = (i % 4 < 3 ? word << ((9 - i % 4 * 4) & 31) : word >> 3) & 0x0E000E00u;
+  const u32 small = as_float32((u16)(pair >> (i / 4 * 16)), float16);
+  return product32(small, bits_of(16384.0f)) | (code & 8) << 28;
 #else
   return centered(code, BIAS);
 #endif

@@ -6,7 +6,6 @@ from collections import OrderedDict, namedtuple
 
 import numpy as np
 import pytest
-import torch
 from support.calls import (
     REAL_DTYPES,
     is_in_torch,
@@ -20,13 +19,21 @@ from support.calls import (
 )
 from support.layouts import random_shape
 from support.oracle import assert_same_values, expected_cast
+from support.peers import Peer
 
 import restride as rs
 from restride._core import _native
 from restride._core.dtypes import ENGINE_DTYPES, NARROW_DTYPES
 from restride._core.layout import memory_order
 
-CLASSES = {None: rs.Tensor, "tensor": rs.Tensor, "numpy": np.ndarray, "torch": torch.Tensor}
+torch = Peer("torch")
+
+CLASSES = {
+    None: rs.Tensor,
+    "tensor": rs.Tensor,
+    "numpy": np.ndarray,
+    "torch": torch and torch.Tensor,
+}
 FLOATS = [d for d in REAL_DTYPES if "float" in d.name and d not in NARROW_DTYPES]
 VALUES = [None, 3, 0.5, "text", b"bytes", True, np.float32(2), (0.9, 0.999)]
 

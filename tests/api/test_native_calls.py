@@ -8,7 +8,6 @@ import warnings
 
 import numpy as np
 import pytest
-import torch
 from support.calls import (
     any_shape,
     is_in_torch,
@@ -20,13 +19,13 @@ from support.calls import (
     random_name,
 )
 from support.oracle import assert_same_values, expected_cast
-from torch.autograd import forward_ad
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from support.peers import Peer
 
 import restride as rs
 from restride._core import _native
 from restride._core.dtypes import ENGINE_DTYPES
+
+torch = Peer("torch")
 
 
 def native_convert(
@@ -159,7 +158,8 @@ X = np.arange(6, dtype="float32").reshape(2, 3)
     [
         *({"axes": axes} for axes in [(0,), (0, 0), (0, 2), (-3, 0), (0.0, 1), {0, 1}, (2**64, 0)]),
         *({"order": order} for order in ["A", "c", None, (1, 1), 0]),
-        *({"dtype": dtype} for dtype in ["float33", torch.Tensor, [1], "3f4", 7, torch.qint8]),
+        *({"dtype": dtype} for dtype in ["float33", [1], "3f4", 7]),
+        *({"dtype": dtype} for dtype in ([torch.Tensor, torch.qint8] if torch else [])),
         *({"scale": scale} for scale in [1j, "2", np.ones(2), np.ones((1, 2, 3)), np.str_("2")]),
         {"shift": np.ma.masked_array([1, 2, 3], [0, 1, 0])},
         {"dtype": "complex64", "scale": 2},
@@ -195,10 +195,6 @@ def test_a_result_that_is_too_large_is_left_to_python():
         assert native_convert(np.broadcast_to(np.int8(0), (length,)), "complex128") is None
 
 
-class Subclass(torch.Tensor):
-    pass
-
-
 def freed(start):
     whole = torch.ones(8)
     part = whole[start : start + 3]
@@ -212,7 +208,7 @@ def freed(start):
         lambda: torch.ones(3, requires_grad=True),
         lambda: torch.ones(3, dtype=torch.complex64).conj(),
         lambda: torch.ones(3, dtype=torch.complex64).conj().imag,
-        lambda: torch.ones(3).as_subclass(Subclass),
+        lambda: torch.ones(3).as_subclass(type("Subclass", (torch.Tensor,), {})),
         lambda: torch.ones(3, device="meta"),
         lambda: torch.ones(3).to_sparse(),
         lambda: torch._efficientzerotensor(3),
@@ -235,6 +231,10 @@ def test_unusual_tensors_are_left_to_python(make):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_watched_calls_are_left_to_python():
+    from torch.autograd import forward_ad
+    from torch.overrides import TorchFunctionMode
+    from torch.utils._python_dispatch import TorchDispatchMode
+
     plain, taken = torch.ones(3), []
 
     def call(x):

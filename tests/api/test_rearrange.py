@@ -3,15 +3,17 @@
 import math
 
 import einops
-import jax
 import numpy as np
 import pytest
-import torch
 from support.calls import maybe_tensor, pick, random_array
 from support.devices import opencl_devices, values
 from support.oracle import assert_same_values, expected_cast
+from support.peers import Peer
 
 import restride as rs
+
+torch = Peer("torch")
+jax = Peer("jax")
 
 
 def random_side(rng, names):

@@ -1,15 +1,17 @@
 import ctypes
 
-import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
-import torch
 from support import capsules
 from support.capsules import IS_COPIED, IS_PADDED, READ_ONLY, Handmade, Legacy, Versioned, look_into
 from support.exchange import Offers, address_of, aligned, read_only
+from support.peers import Peer
 
 import restride as rs
+
+torch = Peer("torch")
+jnp = Peer("jax.numpy")
 
 KINDS = pytest.mark.parametrize("kind", [Legacy, Versioned])
 

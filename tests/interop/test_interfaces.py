@@ -9,11 +9,13 @@ import mmap
 import ml_dtypes
 import numpy as np
 import pytest
-import torch
 from support.exchange import Offers, aligned, read_only
+from support.peers import Peer
 
 import restride as rs
 from restride._backends.cuda import sharing
+
+torch = Peer("torch")
 
 MISSING = object()
 UNMAPPED = 0x1000  # reading it would end the test run

@@ -8,12 +8,14 @@ import weakref
 
 import numpy as np
 import pytest
-import torch
 from support import capsules
 from support.exchange import Offers, aligned
+from support.peers import Peer
 from support.system import run_python
 
 import restride as rs
+
+torch = Peer("torch")
 
 EXPORTS = {
     "index": lambda tensor: tensor[1:],

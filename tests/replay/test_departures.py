@@ -10,12 +10,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
+from support.peers import Peer
 from support.replay import plan_of, span
 from support.system import require_program
 
 import restride as rs
 from restride import memory
+
+torch = Peer("torch")
 
 SIZES = [100, 4096, 4100, 8192, 20_000, 70_000]
 ZEROS = np.zeros(max(SIZES), "uint8")

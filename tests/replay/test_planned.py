@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import torch
+from support.peers import Peer
 from support.replay import N, chain, counts
 from support.system import run_python
 
@@ -17,6 +17,8 @@ from restride import memory
 from restride._core import _native
 from restride.memory._replay import repertoire
 from restride.memory._replay.repertoire import MOST_PLANS
+
+torch = Peer("torch")
 
 
 def double(x):

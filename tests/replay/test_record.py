@@ -2,13 +2,15 @@ import threading
 
 import numpy as np
 import pytest
-import torch
 from numpy._core.multiarray import get_handler_name
+from support.peers import Peer
 from support.replay import N, chain
 
 import restride as rs
 from restride import memory
 from restride.memory import _record
+
+torch = Peer("torch")
 
 
 def lifetimes(trace):

@@ -7,13 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import torch
 from support.devices import gates
+from support.peers import Peer
 from support.replay import N, chain, counts, overlap, plan_of, span
 from support.system import run_python
 
 import restride as rs
 from restride import memory
+
+torch = Peer("torch")
 
 MiB = 1 << 20
 

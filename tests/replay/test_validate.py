@@ -3,10 +3,12 @@ import sys
 
 import numpy as np
 import pytest
-import torch
+from support.peers import Peer
 from support.replay import N, chain, plan_of
 
 import restride as rs
+
+torch = Peer("torch")
 
 
 def verdict(plan, step, *args):

@@ -1,10 +1,12 @@
 """Random arguments for whole calls: arrays and tensors, dtypes by any name, and factors."""
 
 import numpy as np
-import torch
 
 from restride._core.dtypes import ENGINE_DTYPES, SHORT_NAMES
 from support.layouts import random_shape, random_strides
+from support.peers import Peer
+
+torch = Peer("torch")
 
 REAL_DTYPES = [dtype for dtype in ENGINE_DTYPES if dtype.kind != "c"]
 
@@ -25,7 +27,7 @@ def random_array(rng, shape, dtype, may_repeat=True):
 
 
 def is_in_torch(dtype):
-    return dtype.isnative and dtype.name not in ("float4_e2m1fn", "int4", "uint4")
+    return bool(torch) and dtype.isnative and dtype.name not in ("float4_e2m1fn", "int4", "uint4")
 
 
 def maybe_tensor(rng, array):
@@ -80,4 +82,9 @@ def any_shape(rng):
 
 
 def layout_of(x):
-    return type(x), x.dtype, tuple(x.shape), x.stride() if torch.is_tensor(x) else x.strides
+    return (
+        type(x),
+        x.dtype,
+        tuple(x.shape),
+        x.stride() if torch and torch.is_tensor(x) else x.strides,
+    )

@@ -23,10 +23,19 @@ _LEFT_OUT = "left out"
 
 
 class Peer:
-    """Stands for a module until its first use, so that a file's other tests run without it."""
+    """The module, or else a false stand-in, which only stops the tests that use it."""
+
+    def __new__(cls, name):
+        try:
+            return importlib.import_module(name)
+        except ModuleNotFoundError:
+            return super().__new__(cls)
 
     def __init__(self, name):
         self.__name = name
+
+    def __bool__(self):
+        return False
 
     def __getattr__(self, attribute):
         if attribute.startswith("_"):  # pytest asks each global whether it is a test or a fixture

@@ -3,7 +3,6 @@
 import ctypes
 import itertools
 
-import gguf
 import numpy as np
 
 import restride as rs
@@ -12,6 +11,9 @@ from restride._core.dtypes import SCALAR_OF_TYPE_NUMBER
 from restride._quantize.schemes import SCHEMES
 from support.engines import start_emulated
 from support.oracle import assert_same_values, expected_cast
+from support.peers import Peer
+
+gguf = Peer("gguf")
 
 F32 = np.dtype("float32")
 ENCODED = [name for name, scheme in SCHEMES.items() if scheme.rule is not None]

@@ -8,7 +8,7 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module NumP
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB module_sources CONFIGURE_DEPENDS csrc/python/*.cpp csrc/interop/*.cpp)
-nanobind_add_module(_native NB_DOMAIN restride NOMINSIZE NB_SUPPRESS_WARNINGS ${module_sources})
+nanobind_add_module(_native NB_DOMAIN restride FREE_THREADED NOMINSIZE NB_SUPPRESS_WARNINGS ${module_sources})
 target_compile_options(_native PRIVATE ${warnings})
 target_link_libraries(_native PRIVATE engine Python::NumPy)
 install(TARGETS _native LIBRARY DESTINATION restride/_core)

@@ -120,7 +120,7 @@ PyObject* to_capsule(PyObject*, PyObject* args) {
 
 // In
 
-PyObject* dtypes;  // a dict from `code << 8 | bits`
+PyObject* dtypes;  // a dict from `code << 8 | bits`, which never changes
 
 struct Request {
   PyObject* subject;  // printed at the start of errors
@@ -250,11 +250,14 @@ PyObject* read_managed(Managed* managed, const Request& request) {
   return tensor;
 }
 
+// Null unless the capsule holds one of these, and no other call has taken it.
 template <class Managed>
-PyObject* consume(PyObject* capsule, const Request& request) {
+Managed* take(PyObject* capsule) {
+  const nb::ft_object_guard guard(capsule);
+  if (!PyCapsule_IsValid(capsule, Managed::kName)) return nullptr;
   auto* const managed = static_cast<Managed*>(PyCapsule_GetPointer(capsule, Managed::kName));
   PyCapsule_SetName(capsule, Managed::kUsedName);
-  return read_managed(managed, request);
+  return managed;
 }
 
 PyObject* from_capsule(PyObject*, PyObject* args) {
@@ -264,8 +267,8 @@ PyObject* from_capsule(PyObject*, PyObject* args) {
                         &request.is_legacy_writable)) {
     return nullptr;
   }
-  if (PyCapsule_IsValid(capsule, Versioned::kName)) return consume<Versioned>(capsule, request);
-  if (PyCapsule_IsValid(capsule, Legacy::kName)) return consume<Legacy>(capsule, request);
+  if (auto* const managed = take<Versioned>(capsule)) return read_managed(managed, request);
+  if (auto* const managed = take<Legacy>(capsule)) return read_managed(managed, request);
   if (PyCapsule_IsValid(capsule, Versioned::kUsedName) ||
       PyCapsule_IsValid(capsule, Legacy::kUsedName)) {
     return PyErr_Format(PyExc_BufferError,
@@ -299,6 +302,9 @@ PyObject* from_exchange_api(PyObject*, PyObject* const* args, Py_ssize_t count) 
   return PyErr_Occurred() ? nullptr : Py_NewRef(Py_None);
 }
 
+const Name kIsConj = "is_conj", kIsNeg = "is_neg", kUntypedStorage = "untyped_storage",
+           kExchangeApi = "__dlpack_c_exchange_api__";
+
 // False for any other result, and for an error.
 bool returns_false(PyObject* object, PyObject* method) {
   PyObject* const result = PyObject_CallMethodNoArgs(object, method);
@@ -310,16 +316,12 @@ bool returns_false(PyObject* object, PyObject* method) {
 // The usual case of `_read_unusual` in _interop/frameworks/pytorch.py, which says why each step is
 // needed.
 PyObject* from_torch(PyObject* module, PyObject* const* args, Py_ssize_t count) {
-  static PyObject* const is_conj = PyUnicode_InternFromString("is_conj");
-  static PyObject* const is_neg = PyUnicode_InternFromString("is_neg");
-  static PyObject* const api = PyUnicode_InternFromString("__dlpack_c_exchange_api__");
-  static PyObject* const untyped_storage = PyUnicode_InternFromString("untyped_storage");
   if (count != 2) return PyErr_Format(PyExc_TypeError, "expected 2 arguments");
   PyObject* const object = args[0];
-  if (!returns_false(object, is_conj) || !returns_false(object, is_neg)) {
+  if (!returns_false(object, kIsConj) || !returns_false(object, kIsNeg)) {
     return PyErr_Occurred() ? nullptr : Py_NewRef(Py_None);
   }
-  PyObject* const table = PyObject_GetAttr(as_object(Py_TYPE(object)), api);
+  PyObject* const table = PyObject_GetAttr(as_object(Py_TYPE(object)), kExchangeApi);
   if (!table) {
     PyErr_Clear();
     Py_RETURN_NONE;
@@ -328,11 +330,13 @@ PyObject* from_torch(PyObject* module, PyObject* const* args, Py_ssize_t count) 
   PyObject* tensor = from_exchange_api(module, arguments, 4);
   Py_DECREF(table);
   if (!tensor || tensor == Py_None) return tensor;
-  PyObject* const theirs = PyObject_CallMethodNoArgs(object, untyped_storage);
+  PyObject* const theirs = PyObject_CallMethodNoArgs(object, kUntypedStorage);
   PyObject* const origin = theirs ? PyTuple_Pack(2, object, theirs) : nullptr;
   Py_XDECREF(theirs);
   if (origin) {
-    Py_XSETREF(reinterpret_cast<Tensor*>(tensor)->storage->origin, origin);
+    Storage* const storage = reinterpret_cast<Tensor*>(tensor)->storage;
+    const nb::ft_object_guard guard(as_object(storage));
+    Py_XSETREF(storage->origin, origin);
   } else {
     Py_CLEAR(tensor);
   }

@@ -88,7 +88,6 @@ PyObject* unguarded_array(Tensor* tensor) {
   return array_over(tensor, !tensor->is_readonly, Py_NewRef(as_object(tensor)));
 }
 
-// The buffer belongs to an exported array, so releasing it ends the export.
 static bool ends_in_padding(PyArray_Descr* dtype) {
   if (!PyDataType_HASFIELDS(dtype)) return false;
   npy_intp end = 0;
@@ -102,6 +101,7 @@ static bool ends_in_padding(PyArray_Descr* dtype) {
   return end < PyDataType_ELSIZE(dtype);
 }
 
+// The buffer belongs to an exported array, so releasing it ends the export.
 int get_buffer(Tensor* tensor, Py_buffer* buffer, int flags) {
   buffer->obj = nullptr;
   if (tensor->dtype->type_num == NPY_VOID && !PyDataType_HASFIELDS(tensor->dtype)) {

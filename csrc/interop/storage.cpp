@@ -1,10 +1,10 @@
 #include "interop/storage.h"
 
-#include <structmember.h>
-
 #include "interop/dlpack_abi.h"
 
 namespace restride::interop {
+
+const Name kPending = "pending", kWait = "wait";
 
 PyTypeObject* storage_base;
 PyTypeObject* storage_class;
@@ -17,13 +17,18 @@ Storage* new_storage(std::uintptr_t address, PyObject* owner, std::int32_t devic
   storage->device_type = device_type;
   storage->device_id = device_id;
   storage->owner = Py_NewRef(owner);
+  storage->origin = Py_NewRef(Py_None);
+  storage->pending = Py_NewRef(Py_None);
   return storage;
 }
 
 bool settle(Storage* storage, bool writes) {
-  if (!storage->pending || storage->pending == Py_None) return true;
-  PyObject* const pending = Py_NewRef(storage->pending);  // waiting may replace it
-  PyObject* const result = PyObject_CallMethod(pending, "wait", "O", writes ? Py_True : Py_False);
+  if (is_none(storage->pending)) return true;
+  PyObject* const pending = PyObject_GetAttr(as_object(storage), kPending);
+  if (!pending) return false;
+  PyObject* const result =
+      pending == Py_None ? Py_NewRef(Py_None)
+                         : PyObject_CallMethodOneArg(pending, kWait, writes ? Py_True : Py_False);
   Py_DECREF(pending);
   Py_XDECREF(result);
   return result != nullptr;
@@ -84,9 +89,9 @@ PyMemberDef members[] = {
     {"device_type", T_INT, offsetof(Storage, device_type), READONLY, nullptr},
     {"device_id", T_INT, offsetof(Storage, device_id), 0, nullptr},
     {"exports", T_PYSSIZET, offsetof(Storage, exports), READONLY, nullptr},
-    {"owner", T_OBJECT, offsetof(Storage, owner), READONLY, nullptr},
-    {"origin", T_OBJECT, offsetof(Storage, origin), 0, nullptr},
-    {"pending", T_OBJECT, offsetof(Storage, pending), 0, nullptr},
+    {"owner", T_OBJECT_EX, offsetof(Storage, owner), READONLY, nullptr},
+    {"origin", T_OBJECT_EX, offsetof(Storage, origin), 0, nullptr},
+    {"pending", T_OBJECT_EX, offsetof(Storage, pending), 0, nullptr},
     {},
 };
 PyGetSetDef properties[] = {{"is_host", get_is_host, nullptr, nullptr, nullptr}, {}};

@@ -6,7 +6,10 @@
 
 #include <cstdint>
 
-#include "python/numpy_api.h"
+#include "python/free_threading.h"
+
+// After Python.h.
+#include <structmember.h>
 
 namespace restride::interop {
 
@@ -14,10 +17,10 @@ struct Storage {
   PyObject ob_base;
   std::uintptr_t address;
   std::int32_t device_type, device_id;  // in DLPack's numbering
-  Py_ssize_t exports;
+  SharedCount exports;
   PyObject* owner;
   PyObject* origin;
-  PyObject* pending;  // null or None when idle
+  PyObject* pending;  // None when idle
 };
 
 extern PyType_Spec storage_spec;

@@ -1,7 +1,5 @@
 #include "interop/tensor.h"
 
-#include <structmember.h>
-
 #include <algorithm>
 
 namespace restride::interop {
@@ -99,9 +97,9 @@ PyGetSetDef property(const char* name, const char* doc) {
 }
 
 PyMemberDef members[] = {
-    {"dtype", T_OBJECT, offsetof(Tensor, dtype), READONLY, "The elements' NumPy dtype."},
+    {"dtype", T_OBJECT_EX, offsetof(Tensor, dtype), READONLY, "The elements' NumPy dtype."},
     {"readonly", T_BOOL, offsetof(Tensor, is_readonly), READONLY, "Whether writes are refused."},
-    {"_storage", T_OBJECT, offsetof(Tensor, storage), READONLY, nullptr},
+    {"_storage", T_OBJECT_EX, offsetof(Tensor, storage), READONLY, nullptr},
     {"_offset", T_PYSSIZET, offsetof(Tensor, offset), READONLY, nullptr},
     {"__weaklistoffset__", T_PYSSIZET, offsetof(Tensor, weak_references), READONLY, nullptr},
     {},

@@ -3,35 +3,29 @@
 #include <nanobind/stl/vector.h>
 #include <numpy/arrayscalars.h>
 
-#include <array>
 #include <cstring>
 
 namespace restride::python {
 namespace {
 
-constexpr const char* kCastings[] = {"same_kind", "unsafe", "safe", "equiv", "no"};
-constexpr const char* kRoundings[] = {"trunc", "nearest"};
-constexpr const char* kKinds[] = {"tensor", "numpy", "torch"};
-constexpr const char* kOrders[] = {"C", "F", "K"};
+const Name kCastings[] = {"same_kind", "unsafe", "safe", "equiv", "no"};
+const Name kRoundings[] = {"trunc", "nearest"};
+const Name kKinds[] = {"tensor", "numpy", "torch"};
+const Name kOrders[] = {"C", "F", "K"};
 
 // Both are set during the import.
 bool is_cast_allowed[std::size(kCastings)][kScalars][kScalars];
-PyObject* dtype_of_name;
+PyObject* dtype_of_name;  // no entry is ever replaced or removed
 
 // Finds a word among `kWords`, or returns -1. Python interns literals, so identity is usual.
 template <const auto& kWords>
 int index_of_word(PyObject* word) {
   constexpr int kCount = std::size(kWords);
-  static const auto interned = [] {
-    std::array<PyObject*, kCount> words;
-    for (int i = 0; i < kCount; ++i) words[i] = PyUnicode_InternFromString(kWords[i]);
-    return words;
-  }();
   for (int i = 0; i < kCount; ++i) {
-    if (word == interned[i]) return i;
+    if (word == kWords[i]) return i;
   }
   for (int i = 0; i < kCount && PyUnicode_Check(word); ++i) {
-    if (PyUnicode_CompareWithASCIIString(word, kWords[i]) == 0) return i;
+    if (PyUnicode_CompareWithASCIIString(word, kWords[i].text()) == 0) return i;
   }
   return -1;
 }
@@ -65,6 +59,20 @@ Size count_axes(PyObject* axes) {
   return is_plain ? PyArray_DIM(array, 0) : -1;
 }
 
+bool read_axes(PyObject* axes, int ndim, int* permutation) {
+  if (count_axes(axes) != ndim) return false;
+  std::uint64_t seen = 0;
+  for (int i = 0; i < ndim; ++i) {
+    long long axis;
+    if (!read_axis(axes, i, axis)) return false;
+    if (axis < 0) axis += ndim;
+    if (axis < 0 || axis >= ndim || seen >> axis & 1) return false;
+    seen |= std::uint64_t{1} << axis;
+    permutation[i] = static_cast<int>(axis);
+  }
+  return true;
+}
+
 // A number, or a flat list of them, as the array that NumPy makes of it. Others stay as they are.
 PyObject* numbers_as_array(PyObject* object, Call& call) {
   const auto is_number = [](PyObject* item) {
@@ -73,6 +81,7 @@ PyObject* numbers_as_array(PyObject* object, Call& call) {
            PyArray_IsScalar(item, Number) || PyArray_IsScalar(item, Bool);
   };
   if (PyArray_CheckExact(object)) return object;
+  object = call.steady(object);
   const bool is_list = PyList_CheckExact(object) || PyTuple_CheckExact(object);
   PyObject** const items = is_list ? PySequence_Fast_ITEMS(object) : &object;
   const bool are_numbers = std::all_of(items, items + (is_list ? Py_SIZE(object) : 1), is_number);
@@ -95,8 +104,6 @@ bool fits(PyObject* number, ElementType type) {
   if (whole < 0 && !is_signed) return false;
   return type.size == 8 || (whole < 0 ? ~whole : whole) >> (8 * type.size - is_signed) == 0;
 }
-
-bool is_real(ElementType type) { return type.scalar < Scalar::Complex64; }
 
 }  // namespace
 
@@ -137,17 +144,9 @@ bool read_dtype(PyObject* spec, Operand& array) {
 }
 
 bool read_permutation(PyObject* axes, int ndim, int* permutation) {
-  if (count_axes(axes) != ndim) return false;
-  std::uint64_t seen = 0;
-  for (int i = 0; i < ndim; ++i) {
-    long long axis;
-    if (!read_axis(axes, i, axis)) return false;
-    if (axis < 0) axis += ndim;
-    if (axis < 0 || axis >= ndim || seen >> axis & 1) return false;
-    seen |= std::uint64_t{1} << axis;
-    permutation[i] = static_cast<int>(axis);
-  }
-  return true;
+  if (!PyList_CheckExact(axes)) return read_axes(axes, ndim, permutation);
+  const nb::ft_object_guard guard(axes);
+  return read_axes(axes, ndim, permutation);
 }
 
 bool read_order(PyObject* order, const Operand& source, int* axes) {

@@ -2,11 +2,12 @@
 #pragma once
 
 #include "copy/copy.h"
-#include "python/numpy_api.h"
+#include "python/free_threading.h"
 
 namespace restride::python {
 
-// Read and written with the GIL held.
+// A call works from a copy. Without the GIL it may be taken in the midst of a change, which does no
+// harm: each field is one word, and any mixture of old and new values is valid.
 extern Settings settings;
 
 void bind_settings(nb::module_& module);

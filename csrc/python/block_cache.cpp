@@ -31,9 +31,14 @@ void add(Cache& cache, nb::object memory, size_t bytes, nb::handle loan) {
   cache.lend(block);
 }
 
+// Null if there is none. Waiting for the list lets go of the cache, so others may empty it first.
+nb::object pop(nb::list blocks) {
+  const nb::ft_object_guard guard(blocks);
+  return blocks.size() ? blocks.attr("pop")() : nb::object();
+}
+
 void put_back(Cache& cache, nb::list blocks) {
-  while (blocks.size()) {
-    const nb::object given = blocks.attr("pop")();
+  while (const nb::object given = pop(blocks)) {
     const Cache::Block block{given[0], nb::cast<size_t>(given[1]), nb::cast<size_t>(given[2])};
     cache.recall(block);
     cache.keep(block);

@@ -29,6 +29,16 @@ class Call {
     return more_.emplace_back(object);
   }
 
+  // The object, with items that stay put until this thread runs Python code. Without the GIL, that
+  // takes a copy of a list or a dict.
+  PyObject* steady(PyObject* object) {
+#ifdef Py_GIL_DISABLED
+    if (PyList_CheckExact(object)) return keep(PyList_AsTuple(object));
+    if (PyDict_Check(object)) return keep(PyDict_Copy(object));
+#endif
+    return object;
+  }
+
   // The key must be kept.
   void remove_at_end(PyObject* dict, PyObject* key) { dict_ = dict, key_ = key; }
 
@@ -77,6 +87,7 @@ void add_function(nb::module_& module, const char* name) {
   static PyMethodDef method{name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(entry)),
                             METH_FASTCALL, nullptr};
   module.attr(name) = nb::steal(PyCFunction_New(&method, nullptr));
+  make_immortal(module.attr(name));
 }
 
 }  // namespace restride::python

@@ -6,8 +6,6 @@
 namespace restride::python {
 namespace {
 
-bool is_real(ElementType type) { return type.scalar < Scalar::Complex64; }
-
 // Returns the size of their values.
 Size add_factors(PyObject* scale, PyObject* shift, ElementType from, ElementType to,
                  SmallVector<Axis>& axes) {

@@ -90,6 +90,7 @@ PyObject* result_handler() noexcept { return pool_capsule; }
 void bind_host_pool(nb::module_& module) {
   pool_capsule = PyCapsule_New(&pool_handler, "mem_handler", nullptr);
   if (!pool_capsule) throw nb::python_error();
+  make_immortal(pool_capsule);  // every result refers to it
   module.def("empty", empty);
   module.def("set_pool_limit", [](size_t bytes) { host_pool::set_idle_limit(bytes); });
   static PyMethodDef trim{"trim_pool", trim_pool, METH_NOARGS, nullptr};

@@ -1,8 +1,5 @@
 // `Loan(value, home)` appends `value` to the list `home` when it is destroyed. A `__del__` would
 // do the same, but Python runs signal handlers inside one and then discards their exceptions.
-#include <Python.h>
-#include <structmember.h>
-
 #include "interop/storage.h"
 #include "python/bindings.h"
 
@@ -25,7 +22,7 @@ int initialise(Loan* self, PyObject* args, PyObject*) {
 
 void destroy(Loan* self) {
   PyTypeObject* const type = Py_TYPE(self);
-  if (self->value && self->value != Py_None && self->home && PyList_Check(self->home)) {
+  if (!is_none(self->value) && self->home && PyList_Check(self->home)) {
     PyObject *kind, *error, *traceback;
     PyErr_Fetch(&kind, &error, &traceback);
     PyList_Append(self->home, self->value);  // without memory for that, the value is lost
@@ -38,8 +35,8 @@ void destroy(Loan* self) {
 }
 
 PyMemberDef members[] = {
-    {"value", T_OBJECT, offsetof(Loan, value), 0, nullptr},
-    {"home", T_OBJECT, offsetof(Loan, home), 0, nullptr},
+    {"value", T_OBJECT_EX, offsetof(Loan, value), 0, nullptr},
+    {"home", T_OBJECT_EX, offsetof(Loan, home), 0, nullptr},
     {},
 };
 PyType_Slot slots[] = {

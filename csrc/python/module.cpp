@@ -4,6 +4,7 @@
 NB_MODULE(_native, module) {
   using namespace restride::python;
   if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
+  restride::Name::intern_all();
   bind_settings(module);
   bind_operands(module);
   bind_arguments(module);

@@ -18,7 +18,7 @@ void register_scalar(nb::handle dtype, size_t scalar) {
   scalar_of_type_number.resize(std::max(scalar_of_type_number.size(), number + 1), Scalar::Bytes);
   scalar_of_type_number[number] = static_cast<Scalar>(scalar);
   if (dtype_of_scalar[scalar]) return;
-  dtype.inc_ref();  // for good
+  make_immortal(dtype.inc_ref());
   dtype_of_scalar[scalar] = descr;
 }
 

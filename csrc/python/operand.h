@@ -36,6 +36,8 @@ inline bool is_same(ElementType a, ElementType b) {
   return a.scalar == b.scalar && a.size == b.size && a.is_swapped == b.is_swapped;
 }
 
+inline bool is_real(ElementType type) { return type.scalar < Scalar::Complex64; }
+
 ElementType element_type_of(PyArray_Descr* dtype);
 PyArray_Descr* dtype_of(Scalar scalar);
 

@@ -32,6 +32,7 @@ struct Library {
   const dlpack::ExchangeApi* api;  // null if this PyTorch lacks any of these
 };
 
+const Name kTorch = "torch";
 std::atomic<const Library*> library;
 
 const Library* look_up(PyObject* torch) {
@@ -73,8 +74,14 @@ const Library* look_up(PyObject* torch) {
 // Null until PyTorch has been imported.
 const Library* find_library() {
   if (const Library* const torch = library) return torch;
-  PyObject* const module = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
-  return module && PyModule_Check(module) ? look_up(module) : nullptr;
+  PyObject *const modules = PyImport_GetModuleDict(), *module;
+  {
+    const nb::ft_object_guard guard(modules);
+    module = PyDict_GetItem(modules, kTorch);
+    if (!module || !PyModule_Check(module)) return nullptr;
+    Py_INCREF(module);  // for good
+  }
+  return look_up(module);
 }
 
 // Takes over the result of a call.

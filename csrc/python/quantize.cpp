@@ -92,7 +92,7 @@ bool add_factors(const Operand& factors, quantize::Part& part, Size BlockAxis::*
   }
   skip_ones();
   part = {factors.data, factors.type};
-  return next == factors.ndim && factors.type.scalar < Scalar::Complex64;
+  return next == factors.ndim && is_real(factors.type);
 }
 
 void run_dequantize(const BlockedArray& array, Size bytes) {

@@ -108,8 +108,8 @@ void bind_replay(nb::module_& module) {
       .def("__init__", [](Session* self,
                           size_t log_limit) { new (self) Session{replay::Session(log_limit), {}}; })
       .def("__init__", make_replay)
-      .def("__enter__", enter)
-      .def("__exit__", leave)
+      .def("__enter__", enter, nb::lock_self())
+      .def("__exit__", leave, nb::lock_self())
       .def("log", log_of)
       .def("counts", counts_of)
       .def_prop_ro("request_count", [](const Session& self) { return self.core.request_count(); })

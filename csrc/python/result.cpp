@@ -11,6 +11,8 @@ namespace {
 
 constexpr unsigned kTraceDomain = 389047;  // numpy.lib.tracemalloc_domain
 
+const Name kIsForeign = "is_foreign", kNbytes = "nbytes";
+
 // Swapping NumPy's handler costs as much as a small copy. So the array is made over its memory,
 // and then given that memory as NumPy would have.
 PyObject* new_ndarray(Operand& array) {
@@ -35,16 +37,14 @@ PyObject* new_ndarray(Operand& array) {
 
 // Its owner is a new NumPy array with that layout, as after `adopt` in Python.
 interop::Storage* new_storage_for(Operand& array) {
-  static PyObject* const is_foreign = PyUnicode_InternFromString("is_foreign");
-  static PyObject* const nbytes = PyUnicode_InternFromString("nbytes");
   PyObject* const owner = new_ndarray(array);
   if (!owner) return nullptr;
   interop::Storage* storage =
       interop::new_storage(reinterpret_cast<std::uintptr_t>(array.data), owner, dlpack::kCpu, 0);
   Py_DECREF(owner);
   PyObject* const size = storage ? PyLong_FromSsize_t(array.nbytes()) : nullptr;
-  if (!size || PyObject_SetAttr(interop::as_object(storage), is_foreign, Py_False) < 0 ||
-      PyObject_SetAttr(interop::as_object(storage), nbytes, size) < 0) {
+  if (!size || PyObject_SetAttr(interop::as_object(storage), kIsForeign, Py_False) < 0 ||
+      PyObject_SetAttr(interop::as_object(storage), kNbytes, size) < 0) {
     Py_CLEAR(storage);
   }
   Py_XDECREF(size);

@@ -27,6 +27,8 @@ void bind_settings(nb::module_& module) {
     settings.follows_affinity = follows_affinity;
   });
 
+  module.def("make_immortal", make_immortal);
+
   module.def("tuning", [] {
     nb::dict values;
     for (const TuningField& field : kTuningFields)

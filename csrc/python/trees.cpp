@@ -215,7 +215,7 @@ class TreeCopier {
   bool read(PyObject* dst, PyObject* src, int depth) {
     if (is_mapping(dst)) {
       if (!is_mapping(src) || !visits_.may_enter(dst, depth)) return false;
-      dst = call_.keep(PyDict_Copy(dst));
+      dst = call_.keep(PyDict_Copy(dst)), src = call_.steady(src);
       if (PyDict_GET_SIZE(dst) != PyDict_GET_SIZE(src)) return false;
       PyObject *key, *value;
       for (Py_ssize_t at = 0; PyDict_Next(dst, &at, &key, &value);) {

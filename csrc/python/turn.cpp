@@ -1,6 +1,7 @@
 #include "python/turn.h"
 
-#include "interop/dlpack_abi.h"
+#include <algorithm>
+
 #include "interop/tensor.h"
 
 namespace restride::python {
@@ -8,24 +9,49 @@ namespace {
 
 PyObject* turns;  // the dict in _runtime/locking.py
 
-bool is_unset(PyObject* field) { return !field || field == Py_None; }
+const interop::Storage* storage_of(PyObject* tensor) {
+  return reinterpret_cast<interop::Tensor*>(tensor)->storage;
+}
 
 PyObject* tensors_among(PyObject* operand, Call& call) {
   return call.keep(operand && is_tensor(operand) ? PyTuple_Pack(1, operand) : PyTuple_New(0));
+}
+
+// Whether `operand` may be on the storage of one of `tensors`. Only a tuple is sure not to change.
+bool may_meet(PyObject* operand, PyObject* tensors) {
+  if (!operand || !is_tensor(operand)) return false;
+  if (!PyTuple_CheckExact(tensors)) return true;
+  PyObject** const items = PySequence_Fast_ITEMS(tensors);
+  return std::any_of(items, items + Py_SIZE(tensors), [&](PyObject* other) {
+    return !is_tensor(other) || storage_of(other) == storage_of(operand);
+  });
+}
+
+// Whether no other call writes the two storages, or reads the first.
+bool is_free(PyObject* own, PyObject* dst, PyObject* src) {
+  const nb::ft_object_guard guard(turns);
+  if (PyDict_GET_SIZE(turns) == 1) return true;
+  PyObject* turn;
+  for (Py_ssize_t at = 0; PyDict_Next(turns, &at, nullptr, &turn);) {
+    PyObject *const reads = PyTuple_GET_ITEM(turn, 1), *const writes = PyTuple_GET_ITEM(turn, 2);
+    if (turn != own && (may_meet(dst, reads) || may_meet(dst, writes) || may_meet(src, writes))) {
+      return false;
+    }
+  }
+  return true;
 }
 
 bool unwrap(PyObject*& operand, bool is_written, Call& call) {
   if (!operand || !is_tensor(operand)) return true;
   auto* const tensor = reinterpret_cast<interop::Tensor*>(operand);
   const interop::Storage& storage = *tensor->storage;
-  if (!is_unset(storage.pending) || (is_written && !is_unset(storage.origin))) return false;
+  if (!is_none(storage.pending) || (is_written && !is_none(storage.origin))) return false;
   operand = call.keep(interop::unguarded_array(tensor));
   return true;
 }
 
 bool is_on_device(PyObject* operand) {
-  return operand && is_tensor(operand) &&
-         !dlpack::is_host(reinterpret_cast<interop::Tensor*>(operand)->storage->device_type);
+  return operand && is_tensor(operand) && !dlpack::is_host(storage_of(operand)->device_type);
 }
 
 }  // namespace
@@ -40,7 +66,7 @@ bool take_turn(PyObject*& dst, PyObject*& src, Call& call) {
   PyObject* const key = call.keep(PyLong_FromVoidPtr(&call));
   if (PyDict_SetItem(turns, key, turn) < 0) throw Raised();
   call.remove_at_end(turns, key);
-  return PyDict_Size(turns) == 1 && unwrap(dst, true, call) && unwrap(src, false, call);
+  return is_free(turn, dst, src) && unwrap(dst, true, call) && unwrap(src, false, call);
 }
 
 void bind_turns(nb::module_& module) {

@@ -4,6 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 from restride._api.convert import convert, copyto
+from restride._core._native import make_immortal as _make_immortal
 from restride._core.version import __version__ as __version__
 from restride._interop.frameworks.dynamo import shield_public as _shield_public
 from restride._runtime.engine import get_num_threads, set_num_threads
@@ -90,6 +91,11 @@ _HOMES = {
     "view": "_api.tensors",
 }
 
+# In a module that has `__getattr__`, each `rs.name` takes references to the dict and the value.
+_make_immortal(globals())
+_make_immortal(convert)
+_make_immortal(copyto)
+
 if not _typing.TYPE_CHECKING:  # a type checker would then accept any name
 
     def __getattr__(name: str) -> object:
@@ -99,6 +105,8 @@ if not _typing.TYPE_CHECKING:  # a type checker would then accept any name
             raise AttributeError(f"module 'restride' has no attribute {name!r}")
         globals()[name] = getattr(_importlib.import_module(f"restride.{_HOMES[name]}"), name)
         _shield_public(globals()[name])
+        if name.islower():  # a function
+            _make_immortal(globals()[name])
         return globals()[name]
 
 

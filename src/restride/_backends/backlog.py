@@ -85,8 +85,11 @@ class Backlogs:
                 self._has_leftovers = True
                 raise
             finally:
-                if "holder" in turn and turn["holder"] is token:
-                    del turn["holder"]
+                try:  # without a call, at which Ctrl-C could come
+                    if turn["holder"] is token:
+                        del turn["holder"]
+                except KeyError:
+                    pass
 
     def _drain_one(self, queue: Backlogged) -> None:
         if queue.thread not in (None, threading.get_ident()):

@@ -42,7 +42,7 @@ class _DtypeNames(dict[object, DType | None]):
             try:
                 self.setdefault(name, as_dtype(name, "convert"))
             except TypeError:
-                self[name] = None
+                self.setdefault(name, None)
 
 
 def _register_dtypes() -> None:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Generator
 from typing import Any
 
+from restride._core._native import make_immortal
 from restride._runtime.locking import nap_after, wait_until
 
 
@@ -74,3 +75,4 @@ class Event:
 
 
 DONE: Event = Event()
+make_immortal(DONE)

@@ -102,8 +102,7 @@ def follow_others(
         if not was_reachable:
             # They have let go, so this is the last of their work. As a write, it binds every queue.
             own.submit(own.backend.record, (), storage, None)
-            if storage.external_streams is external_streams and not storage.is_reachable:
-                storage.external_streams = None
+            storage.forget_streams(external_streams)
 
 
 def _mark(queue: CommandQueue) -> Event:
@@ -140,7 +139,7 @@ def hold_others_back(storage: Storage, operation: str) -> None:
 def hand_over(storage: Storage, queue: CommandQueue) -> None:
     """Makes the storage safe to read and write on `queue`'s stream."""
     if (pending := storage.pending) is not None:
-        for event in (pending.write, *pending.reads.values()):
+        for event in pending.events:
             if event._queue is not queue and not event.is_done:
                 queue.join(event)
     flush(queue)

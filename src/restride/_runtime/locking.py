@@ -17,7 +17,6 @@ import gc
 import os
 import threading
 import time
-from collections import OrderedDict
 from collections.abc import Callable, Collection
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
@@ -134,14 +133,14 @@ def _storages(tensors: _Tensors) -> set[Any]:
 
 
 # The collector calls back with its phase, which then comes last here. No Python runs for that.
-_phases = OrderedDict.fromkeys(("start", "stop"))
-gc.callbacks.append(_phases.move_to_end)  # type: ignore[arg-type]
+_phases: dict[str, object] = dict.fromkeys(("start", "stop"))
+gc.callbacks += _phases.pop, _phases.setdefault
 
 
 def is_inside_a_call() -> bool:
     """Whether others may be waiting for this thread, as they may wherever the collector runs."""
     callers = _holder, *(turn[0] for turn in _turns.copy().values())
-    return threading.get_ident() in callers or list(_phases)[-1] == "start"
+    return threading.get_ident() in callers or list(_phases.copy())[-1] == "start"
 
 
 def abandon_other_turns() -> list[Any]:

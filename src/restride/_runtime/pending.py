@@ -16,8 +16,13 @@ class Pending:
         self.reads: dict[object, Event] = {}
 
     @property
+    def events(self) -> tuple[Event, ...]:
+        """The reads are looked at first: if a new write has just replaced them, it is seen."""
+        return (*self.reads.copy().values(), self.write)
+
+    @property
     def is_done(self) -> bool:
-        return all(event.is_done for event in (self.write, *self.reads.copy().values()))
+        return all(event.is_done for event in self.events)
 
     @property
     def has_failed(self) -> bool:

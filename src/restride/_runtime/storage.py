@@ -1,5 +1,6 @@
 """A block of memory, shared by all the tensors that look at it."""
 
+import threading
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -62,6 +63,7 @@ class ExternalStreams(NamedTuple):
 
 
 UNKNOWN = ExternalStreams(is_unknown=True)
+_changing_streams = threading.RLock()
 
 
 @_native.register_class
@@ -174,13 +176,17 @@ class Storage(_native.StorageBase):
         """Notes that other libraries get to see this device memory."""
         if self.nbytes is not None:
             context_of(self.device).pool.mark_shared(self.owner)
-        elif self.external_streams is None:
-            self.external_streams = UNKNOWN  # its producer
-        self.external_streams = (
-            external_streams
-            if self.external_streams is None
-            else self.external_streams.joined(external_streams)
-        )
+        with _changing_streams:
+            if self.nbytes is None and self.external_streams is None:
+                self.external_streams = UNKNOWN  # its producer
+            known = self.external_streams
+            self.external_streams = known.joined(external_streams) if known else external_streams
+
+    def forget_streams(self, finished: ExternalStreams | None) -> None:
+        """Their work has been ordered. But another thread may have shared the memory since."""
+        with _changing_streams:
+            if self.external_streams is finished and not self.is_reachable:
+                self.external_streams = None
 
     def open_device(self, operation: str) -> Device:
         """Opens the device of another library's memory, once it is known to be usable there."""
@@ -191,7 +197,8 @@ class Storage(_native.StorageBase):
             device = usable_device(self.device, operation)
             if location is not None:
                 shared_backend(context_of(device)).check_location(location, operation)
-            self.external_streams = self.external_streams or UNKNOWN
+            with _changing_streams:
+                self.external_streams = self.external_streams or UNKNOWN
             self.buffer, self.opened_device = self.address, device
         return self.opened_device
 

@@ -1,6 +1,8 @@
-// PyTorch's CPU allocator, with Restride's record and replay in front of it. _torch_hook.py
+// PyTorch's CPU allocator, with Restride's record and replay in front of it. torch_hook.py
 // compiles this against the installed PyTorch, whose C++ interface changes between versions.
 #include <c10/core/CPUAllocator.h>
+
+#include <mutex>
 
 namespace {
 
@@ -54,6 +56,8 @@ class Hook final : public c10::Allocator {
 
 // Null, or why it cannot be installed. It stays for good, since its blocks may outlive anything.
 extern "C" __attribute__((visibility("default"))) const char* restride_install(const Core* given) {
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
   if (heap) return nullptr;
   c10::Allocator* const current = c10::GetCPUAllocator();
   heap_deleter = current->raw_deleter();

@@ -89,7 +89,7 @@ def _load(path: Path) -> ctypes.PyDLL:
     content = path.read_bytes()
     if hashlib.sha256(content[:-32]).digest() != content[-32:]:
         raise OSError(f"{path} is damaged")
-    return ctypes.PyDLL(str(path))  # it keeps the GIL, so two threads cannot install at once
+    return ctypes.PyDLL(str(path))  # no thread can fork during its calls
 
 
 def _compile(options: list[str], target: Path) -> None:

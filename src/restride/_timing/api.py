@@ -78,13 +78,61 @@ def timeit(fn: Callable[[], object], *, max_time: float = 2, **options: Unpack[K
 def compare(
     fns: Mapping[str, Callable[[], object]], *, max_time: float = 5, **options: Unpack[Keywords]
 ) -> Comparison:
-    """Times the functions in turns, in balanced and shuffled rounds. The first is the baseline.
+    """Times several functions in turns, and says which are faster than the first.
 
-    >>> compare({"ours": ours, "theirs": theirs}).verdict("ours", "theirs")  # doctest: +SKIP
-    'faster'
+    Each function runs once a round, in shuffled and balanced orders, so that a slow spell of the
+    machine falls on all of them alike. The timer waits for their work as `timeit` does.
 
-    The options are those of `timeit`; `precision` is that of the ratios to the baseline, and
-    `nbytes` may be a dict by name.
+    Parameters
+    ----------
+    fns
+        Two or more functions without arguments, by name. The first is the baseline.
+    max_time
+        The seconds to spend on all of them together, after their first calls.
+    **options
+        The keywords under "Other Parameters".
+
+    Other Parameters
+    ----------------
+    precision : float
+        Stop early once the 95% interval of each ratio to the baseline reaches no further than this
+        share of the ratio to each side. The default is 0.01.
+    setup : callable
+        Called before each call of any function, and not timed.
+    sync : callable
+        Called before the clock stops, to wait for work that the timer cannot find by itself.
+    cold : bool
+        Fill the caches with other data before each call, as in `timeit`.
+    nbytes : int or dict
+        The bytes that one call moves: one number for all the functions, or a dict by name.
+    warmup : int
+        The number of untimed calls of each function after its first. By default the warm-up lasts
+        until the calls stop getting faster.
+    rounds : int
+        Run exactly this many rounds, whatever `max_time` and `precision` say.
+    batch : int
+        The number of calls in one sample. With `setup` or `cold` it is always 1.
+
+    Returns
+    -------
+    Comparison
+        Each function's `Timing` by name, with their ratios and verdicts. It prints as a table.
+
+    Raises
+    ------
+    TypeError
+        If `fns` is not a mapping of text to functions, or an option is unknown or has a wrong type.
+    ValueError
+        If there are fewer than two functions, or an option is out of range.
+
+    Examples
+    --------
+    >>> x = np.ones(100_000)
+    >>> result = rs.compare({"all": x.sum, "a part": x[:10].sum}, warmup=1, rounds=20)
+    >>> list(result)
+    ['all', 'a part']
+    >>> result["all"].best > result["a part"].best
+    True
     """
     if not isinstance(fns, Mapping):
         raise TypeError(

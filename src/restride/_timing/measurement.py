@@ -40,17 +40,17 @@ class Measurement:
 
     @property
     def wall(self) -> float:
-        """The median time until the work has ended."""
+        """The median time until the work has ended and the result has been freed."""
         return median(sample.wall for sample in self.samples)
 
     @property
     def enqueue(self) -> float:
-        """The median time until the function has returned."""
+        """The median time until the function has returned, with its work perhaps only queued."""
         return median(sample.enqueue for sample in self.samples)
 
     @property
     def device(self) -> float | None:
-        """The median time on the device's own clock, if events gave it for most samples."""
+        """The median time on the device's own clock, or None if most samples lack one."""
         known = [sample.device for sample in self.samples if sample.device is not None]
         return median(known) if 2 * len(known) > len(self.samples) else None
 
@@ -61,12 +61,12 @@ class Measurement:
 
     @property
     def interval(self) -> Estimate:
-        """`wall` as `estimate`, with `low` and `high` at 95%."""
+        """`wall` as `estimate`, with the `low` and `high` ends of its 95% interval."""
         return median_of_series([sample.wall for sample in self.samples])
 
     @property
     def bandwidth(self) -> float | None:
-        """Bytes a second, if `nbytes` was given."""
+        """Bytes a second, or None if `nbytes` was not given."""
         return None if self.nbytes is None else self.nbytes / self.wall
 
 

@@ -20,7 +20,35 @@ if TYPE_CHECKING:
 
 
 class Plan:
-    """The offsets of a trace's buffers. ValueError unless they keep every rule of the trace."""
+    """An offset in one arena for each buffer of a trace, as `solve` returns it.
+
+    Every plan is checked when it is made, by code that shares nothing with the search. So you can
+    make one yourself to verify the result of another planner.
+
+    Parameters
+    ----------
+    trace
+        The buffers.
+    offsets
+        The offset of each buffer in bytes, in the order of `trace.buffers`.
+
+    Raises
+    ------
+    ValueError
+        If two buffers share a byte while both are alive, or an offset is negative, is misaligned or
+        differs from the one that its buffer is pinned to.
+    TypeError
+        If `trace` is not a `Trace`, or an offset is not an integer.
+
+    Examples
+    --------
+    >>> trace = rs.memory.Trace([("a", 0, 2, 600), ("b", 1, 3, 400)])
+    >>> rs.memory.Plan(trace, [0, 600]).height
+    1000
+    >>> rs.memory.Plan(trace, [0, 500])
+    Traceback (most recent call last):
+    ValueError: buffers 'a' and 'b' both hold the bytes 500:600 at time 1; move one of them
+    """
 
     def __init__(self, trace: Trace, offsets: npt.ArrayLike) -> None:
         if not isinstance(trace, Trace):
@@ -34,11 +62,12 @@ class Plan:
 
     @property
     def trace(self) -> Trace:
+        """The trace that was planned."""
         return self._trace
 
     @functools.cached_property
     def offsets(self) -> tuple[int, ...]:
-        """In bytes from the arena's start, in the order of `trace.buffers`."""
+        """Each buffer's offset from the arena's start in bytes, in the order of `trace.buffers`."""
         return tuple(self._offsets.tolist())
 
     @property
@@ -48,21 +77,77 @@ class Plan:
 
     @functools.cached_property
     def lower_bound(self) -> int:
-        """No plan is lower: the peak of live bytes, or more if the search has proved it."""
+        """A height that no plan can beat: the peak of live bytes, or more if `solve` proved it."""
         return max(plain_bound(self._trace._buffers), self._proven)
 
     @property
     def is_optimal(self) -> bool:
+        """Whether `height` equals `lower_bound`."""
         return self._height == self.lower_bound
 
     def validate(self) -> AbstractContextManager["Validation"]:
-        """Runs the block on the normal heap, and reports where it first departs from the plan."""
+        """Checks that a block of code allocates as the recorded one did.
+
+        The block runs on the normal heap. A trace function finds the line behind each allocation,
+        which slows Python code; under a debugger or a coverage tool, lines are left out.
+
+        Returns
+        -------
+        context manager
+            It yields a verdict to read after the block. `is_valid`, which is also its truth value,
+            says that the block made exactly the recorded requests and freed none of them later.
+            Otherwise `departure` describes the first difference, and `index` is that request's
+            index in `trace.buffers`.
+
+        Raises
+        ------
+        ValueError
+            If the plan's trace is not from `record`.
+
+        Examples
+        --------
+        >>> x = np.ones(10_000)
+        >>> with rs.memory.record() as trace:
+        ...     total = np.sqrt(x).sum()
+        >>> with rs.memory.solve(trace).validate() as validation:
+        ...     total = np.sqrt(x[:5000]).sum()
+        >>> validation.departure
+        'request 0...: expected 80,000 bytes for NumPy, but found 40,000 bytes for NumPy'
+        """
         from restride.memory._replay import sessions  # the planner works without the hooks
 
         return sessions.validate(self._trace)
 
     def replay(self) -> AbstractContextManager["Replay"]:
-        """Serves the block's allocations from the arena, and counts hits, misses and bytes."""
+        """Serves the allocations of a block of code from the plan's arena.
+
+        A block that departs from the plan still computes the right values. The arena is mapped on
+        first use, and is freed with the plan.
+
+        Returns
+        -------
+        context manager
+            It yields the counts. `hits` and `hit_bytes` were served from the arena. `misses` and
+            `miss_bytes` did not match the plan, and came from the host pool. Arrays that outlive
+            the block are not in the arena, and count as neither.
+
+        Raises
+        ------
+        ValueError
+            If the plan's trace is not from `record`.
+        MemoryError
+            If the system refuses the arena.
+
+        Examples
+        --------
+        >>> x = np.ones(10_000)
+        >>> with rs.memory.record() as trace:
+        ...     total = np.sqrt(x).sum()
+        >>> with rs.memory.solve(trace).replay() as replay:
+        ...     total = np.sqrt(x).sum()
+        >>> replay.hits, replay.hit_bytes, replay.misses
+        (1, 80000, 0)
+        """
         from restride.memory._replay import sessions
 
         return sessions.replay(lambda: self._prepared)
@@ -79,7 +164,31 @@ class Plan:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Plan":
-        """Reads and checks a saved plan, or a CSV with an offset for every buffer."""
+        """Reads a saved plan, or a CSV with an offset for every buffer, and checks it.
+
+        Parameters
+        ----------
+        path
+            The file, which may be gzipped.
+
+        Returns
+        -------
+        Plan
+            The plan, with its trace.
+
+        Raises
+        ------
+        OSError
+            If the file cannot be read.
+        ValueError
+            If it is damaged, holds only a trace, or has offsets that collide.
+
+        Examples
+        --------
+        >>> rs.memory.solve(rs.memory.Trace([("a", 0, 2, 64)])).save("plan.json")
+        >>> rs.memory.Plan.load("plan.json").offsets
+        (0,)
+        """
         content = files.read(path, as_plan=True)
         assert content.offsets is not None
         try:
@@ -90,7 +199,23 @@ class Plan:
         return plan
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes versioned JSON, or only the table with its offsets if `path` ends in .csv."""
+        """Writes the plan to a file, which later releases will read too.
+
+        Parameters
+        ----------
+        path
+            The file to write, as JSON. A name that ends in ".csv" gives a plain table instead,
+            which lacks what replay needs. A further ".gz" compresses either.
+
+        Raises
+        ------
+        OSError
+            If the file cannot be written. An old file then stays as it was.
+
+        Examples
+        --------
+        >>> rs.memory.solve(rs.memory.Trace([("a", 0, 2, 64)])).save("plan.json")
+        """
         files.write(path, self._content())
 
     def _content(self) -> Content:

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import sys
 import time
 import types
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from restride._core import _native
 from restride._core.errors import warn_caller
+from restride._interop.frameworks.dynamo import is_compiling
 from restride.memory._buffers import MAX_BUFFERS
 from restride.memory._replay.arenas import Arenas, Replay
 from restride.memory._replay.repertoire import Repertoire
@@ -21,9 +21,38 @@ R = TypeVar("R")
 
 
 def planned(step: Callable[P, R]) -> Callable[P, R]:
-    """`step`, replayed from a plan by its fourth call with the same shapes.
+    """Wraps a function so that its temporary arrays come from one arena, planned ahead.
 
-    The attribute `last_replay` has the counts of the latest call, or None if that ran on the heap.
+    For each set of argument shapes, the first call runs as it is and the second is recorded. Later
+    calls are replayed from a plan, which is corrected if the third call differs. This covers host
+    memory from NumPy, PyTorch and Restride. The values are always those of the plain function.
+
+    Parameters
+    ----------
+    step
+        A function, a method or another callable, such as a PyTorch module.
+
+    Returns
+    -------
+    callable
+        It has the signature and the attributes of `step`. Its attribute `last_replay` has the
+        counts of the latest call, as `Plan.replay` gives them, or None if that was not replayed.
+
+    Raises
+    ------
+    TypeError
+        If `step` is not callable, or is a coroutine function or a generator function.
+
+    Examples
+    --------
+    >>> @rs.memory.planned
+    ... def norm(x):
+    ...     return np.sqrt(np.square(x).sum())
+    >>> x = np.ones(10_000)
+    >>> [float(norm(x)) for _ in range(4)]
+    [100.0, 100.0, 100.0, 100.0]
+    >>> norm.last_replay.hits, norm.last_replay.misses
+    (1, 0)
     """
     _check(step)
     # Only a function binds `self` when it stands in a class, so it is used where `step` would too.
@@ -84,7 +113,7 @@ def _planned_function(step: Callable[P, R]) -> Callable[P, R]:
     # `updated` would copy the attributes of a callable object, such as a PyTorch module.
     @functools.wraps(step, updated=("__dict__",) if inspect.isfunction(step) else ())
     def planned_step(*args: P.args, **kwargs: P.kwargs) -> R:
-        if _is_being_compiled():
+        if is_compiling():  # `torch.compile` cannot follow the call into a session
             return step(*args, **kwargs)
         attributes["last_replay"] = None
         if _native.thread_has_session():  # this is a part of a larger step, which has the plan
@@ -122,12 +151,6 @@ def _planned_function(step: Callable[P, R]) -> Callable[P, R]:
     attributes = vars(planned_step)
     attributes["last_replay"] = None
     return planned_step
-
-
-def _is_being_compiled() -> bool:
-    """`torch.compile` is reading the call, and cannot follow it into a session."""
-    compiler = getattr(sys.modules.get("torch"), "compiler", None)
-    return bool(getattr(compiler, "is_dynamo_compiling", bool)())
 
 
 def _check(step: Any) -> None:

@@ -12,10 +12,31 @@ from restride.memory._trace import Trace
 
 @contextlib.contextmanager
 def record() -> Iterator[Trace]:
-    """Yields a trace, which is filled when the block ends.
+    """Records the allocations of a block of code, for `solve`.
 
-    It holds this thread's host allocations of 4 KiB and more, by NumPy, PyTorch and Restride.
-    The block runs on the normal heap.
+    It notes each host allocation of 4 KiB or more that NumPy, PyTorch or Restride makes on this
+    thread, with its size rounded up to 64 bytes. Time is counted in allocations, so buffer `i` has
+    `lower == i`. The block runs on the normal heap.
+
+    Yields
+    ------
+    Trace
+        It is filled when the block ends, even after an exception.
+
+    Raises
+    ------
+    RuntimeError
+        If the trace is used inside the block.
+    ValueError
+        At the end of a block that made more than 2,000,000 allocations.
+
+    Examples
+    --------
+    >>> x = np.ones(10_000)
+    >>> with rs.memory.record() as trace:
+    ...     total = np.sqrt(x).sum()
+    >>> [buffer.size for buffer in trace.buffers]
+    [80000]
     """
     hook_torch()
     trace, session = Trace._unfilled(), _native.Session(MAX_BUFFERS)

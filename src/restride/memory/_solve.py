@@ -11,10 +11,43 @@ from restride.memory._trace import Trace
 
 
 def solve(trace: Trace, *, capacity: int | None = None, timeout: float = 10) -> Plan:
-    """The lowest plan found in `timeout` seconds, or by Ctrl-C. It returns early with a proof.
+    """Gives each buffer of a trace an offset in one arena, which is as small as it can find.
 
-    With `capacity`, the first plan that fits that many bytes: ValueError if it is proven that none
-    can, and TimeoutError if none was found in time.
+    The search returns as soon as it has proved its plan optimal. Without a `capacity`, Ctrl-C ends
+    it and gives the best plan so far, with a RuntimeWarning. It runs on the calling thread and
+    releases the GIL. On one machine, a search that ends before its timeout always gives the same
+    plan.
+
+    Parameters
+    ----------
+    trace
+        The buffers, with their sizes and lifetimes.
+    capacity
+        The bytes that the arena may take. The search then stops at the first plan that fits.
+    timeout
+        The seconds to search, from 0 to `math.inf`. The first plan and the final check are made
+        even if they take longer.
+
+    Returns
+    -------
+    Plan
+        The best plan that was found. Its `is_optimal` says whether no plan can be lower.
+
+    Raises
+    ------
+    ValueError
+        If it is proven that no plan exists: pinned buffers collide or are misaligned, or every plan
+        needs more than `capacity`. Also if `capacity` or `timeout` is negative.
+    TimeoutError
+        If no plan within `capacity` was found in time. The message gives the best height.
+    TypeError
+        If `trace` is not a `Trace`, or `capacity` or `timeout` is not a number.
+
+    Examples
+    --------
+    >>> trace = rs.memory.Trace([("a", 0, 2, 600), ("b", 1, 3, 400), ("c", 2, 4, 500)])
+    >>> rs.memory.solve(trace)
+    <Plan of 3 buffers in 1,000 bytes, optimal>
     """
     plan, interrupt = search(trace, capacity, timeout)
     if interrupt:

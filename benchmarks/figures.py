@@ -42,8 +42,10 @@ def fill_in(page: str, name: str, text: str) -> None:
     path.write_text(filled, "utf-8")
 
 
-def table(headings: list[str], rows: dict[str, list[float | None]]) -> str:
-    def cell(ratio: float | None) -> str:
+def table(headings: list[str], rows: dict[str, list[float | str | None]]) -> str:
+    def cell(ratio: float | str | None) -> str:
+        if isinstance(ratio, str):
+            return ratio
         return "-" if ratio is None else f"{ratio:.{2 if ratio < 10 else 0}f}"
 
     lines = ["| " + " | ".join(headings) + " |", "|---|" + "--:|" * (len(headings) - 1)]
@@ -60,6 +62,9 @@ def cases_table(one: dict, two: dict) -> str:
     for label, key in (("**Geometric mean**", "geometric_mean"), ("**Worst**", "worst")):
         rows[label] = [one["summary"][name][key] for name in NAMES]
         rows[label] += [two["summary"][name][key] for name in ("restride", "best_peer")]
+    counts = [one["summary"][name]["cases"] for name in NAMES]
+    counts += [two["summary"][name]["cases"] for name in ("restride", "best_peer")]
+    rows["**Cases**"] = list(map(str, counts))
     labels = [LIBRARIES[name][0] for name in NAMES]
     return table(["Case", *labels, "Restride, 2 threads", "Best peer, 2 threads"], rows)
 
@@ -81,16 +86,24 @@ def copies() -> None:
     headings = ["Case", *map(size_text, sizes)]
     fill_in("docs/performance.md", "sizes", table(headings, rows | {"**Geometric mean**": means}))
 
-    large = {name: one["summary"][name]["geometric_mean"] for name in NAMES}
-    peers = [f"{PEERS[name][0]} {large[name]:.1f}" for name in sorted(PEERS, key=large.get)]
-    summary = (
-        f"On one core of an {one['machine']['processor']}, Restride takes {min(means):.2f} to "
-        f"{max(means):.2f} of the time of the fastest of these libraries, as a mean over the six "
-        f"operations at each size. On {len(one['cases'])} large transposes and casts it takes "
-        f"{large['restride']:.1f} times a memcpy on average, against {', '.join(peers[:-1])} and "
-        f"{peers[-1]}."
+    fill_in("README.md", "copies", headline(one))
+
+
+def headline(report: dict) -> str:
+    """Each peer beside Restride, on just the cases that this peer can do."""
+    cases = [case["ratios"] for case in report["cases"]]
+    rows = {}
+    for name, (label, *_) in PEERS.items():
+        own = [ratios for ratios in cases if name in ratios]
+        means = [geometric_mean(ratios[each] for ratios in own) for each in (name, "restride")]
+        rows[label] = [f"{len(own)} of {len(cases)}", *means]
+    caption = (
+        f"Time over that of a memcpy, as a geometric mean over {len(cases)} large transposes and "
+        f"casts, on one core of an {report['machine']['processor']}. The results go into memory "
+        "that is already in use."
     )
-    fill_in("README.md", "copies", textwrap.fill(summary, 100))
+    headings = ["Library", "Cases that it can do", "Its time", "Restride's, on those cases"]
+    return f"{textwrap.fill(caption, 100)}\n\n{table(headings, rows)}"
 
 
 def calls() -> None:
@@ -98,7 +111,24 @@ def calls() -> None:
 
 
 def first() -> None:
-    fill_in("docs/performance.md", "first", output_of("benchmarks/first_call.py", "--threads=2"))
+    printed = output_of("benchmarks/first_call.py", "--threads=2")
+    fill_in("docs/performance.md", "first", printed)
+    fill_in("README.md", "first", first_headline(printed))
+
+
+def first_headline(printed: str) -> str:
+    times = {
+        row.split("|")[1].strip(): [int(ms) for ms in re.findall(r"(\d+) ms", row)]
+        for row in printed.splitlines()[2:]
+    }
+    first, idle, second = times["Restride"]
+    peer = [ms for name, own in times.items() if name.startswith("PyTorch") for ms in own]
+    sentences = (
+        "A first run also pays for its page faults. On two threads, transposing 474 MiB of weights "
+        f"to bfloat16 takes {second} ms once warm, and {first} ms in a new process, or {idle} ms "
+        f"if the machine has been idle. PyTorch takes {min(peer)} to {max(peer)} ms."
+    )
+    return textwrap.fill(sentences, 100)
 
 
 if __name__ == "__main__":

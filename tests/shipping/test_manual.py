@@ -22,7 +22,8 @@ from restride._cli import _build_parser, main
 
 _USES_A_DEVICE = re.compile(r"opencl:0|rs\.devices\(\)")
 _TAKES_SECONDS = re.compile(
-    r"^(bench|time) |timeit\(|compare\(|profile\.json|huggingface_hub", re.MULTILINE
+    r"^(bench|time) |timeit\(|compare\(|torch\.profiler|memory\.planned|huggingface_hub",
+    re.MULTILINE,
 )
 
 
@@ -44,8 +45,8 @@ def run_page(page, device="opencl:0"):
                 with redirect_stderr(printed):
                     run_commands(page, example, device, printed)
         if example.output is not None and not example.excuse:
-            found = printed.getvalue().replace(device, "opencl:0")
-            is_right = found if example.output_varies else is_as_shown(found, example.output)
+            found, shown = printed.getvalue(), example.output.replace("opencl:0", device)
+            is_right = found if example.output_varies else is_as_shown(found, shown)
             assert is_right, f"{page.name}:{example.line} printed:\n{found}"
 
 

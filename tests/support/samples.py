@@ -30,13 +30,6 @@ def _buffers(path):
     Path(path).write_text("id,lower,upper,size\na,0,2,600\nb,1,3,400\nc,2,4,500\n")
 
 
-def _profile(path):
-    torch = pytest.importorskip("torch")
-    with torch.profiler.profile(profile_memory=True) as profile:
-        (torch.ones(100) + 1).sum()
-    profile.export_chrome_trace(path)
-
-
 def _model(path):
     torch = pytest.importorskip("torch")
     program = torch.export.export(torch.nn.Conv2d(3, 1, 1), (torch.ones(1, 3, 224, 224),))
@@ -56,7 +49,6 @@ SAMPLES = {
     "model/": write_model,
     "model.safetensors": _checkpoint,
     "model.safetensors.index.json": lambda path: write_shards(Path(path).parent),
-    "profile.json.gz": _profile,
     "pytorch_model.bin": _state_dict,
     "resnet.pt2": _model,
     "scan.h5": _scan,

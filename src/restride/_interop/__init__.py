@@ -1,1 +1,1 @@
-"""Reads other libraries' arrays, and wraps memory as theirs. Nothing here copies it."""
+"""Reads other libraries' arrays, and wraps memory as theirs."""

@@ -7,7 +7,7 @@ from support.engines import FOREIGN_ISAS, EmulatedEngine, NativeEngine
 
 from restride._core import _native
 
-pytest_plugins = ["support.peers", "support.rerun"]
+pytest_plugins = ["support.browser", "support.peers", "support.rerun"]
 
 # Two devices. PoCL reads this when it is loaded, which is on the first use of OpenCL.
 os.environ.setdefault("POCL_DEVICES", "pthread pthread")

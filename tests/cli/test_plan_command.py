@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 from support.planning import hard_trace
-from support.system import require_program
 
 from restride.memory import Plan
 
@@ -115,23 +114,6 @@ def test_shows_progress_and_keeps_the_best_plan_on_ctrl_c(flags, status):
         assert len(Plan.load("out.csv").offsets) == len(hard_trace().buffers)
     else:
         assert not os.path.exists("out.csv")
-
-
-@pytest.fixture
-def browser(tmp_path):
-    webdriver = pytest.importorskip("selenium.webdriver")
-    options = webdriver.ChromeOptions()
-    options.binary_location = require_program("chromium", "chromium")
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
-    flags += " disable-component-update disable-sync window-size=1200,1200"
-    for flag in [*flags.split(), f"user-data-dir={tmp_path / 'profile'}"]:
-        options.add_argument(f"--{flag}")
-    if hasattr(os, "geteuid") and os.geteuid() == 0:
-        options.add_argument("--no-sandbox")  # Chromium does not start as root with it
-    options.set_capability("goog:loggingPrefs", {"browser": "SEVERE"})
-    service = webdriver.ChromeService(require_program("chromedriver", "chromium-driver"))
-    with webdriver.Chrome(options, service) as driver:
-        yield driver
 
 
 @pytest.mark.slow

@@ -375,10 +375,11 @@ def test_models_are_compared_and_may_be_onnx(command, models):
 
 
 @pytest.mark.slow
-def test_an_export_of_a_transformers_model_in_a_new_process():
+def test_an_export_of_a_transformers_model_in_a_new_process(tmp_path, monkeypatch):
     import torch
     from transformers import BertConfig, BertModel
 
+    monkeypatch.chdir(tmp_path)
     sizes = {"hidden_size": 8, "intermediate_size": 8, "vocab_size": 9}
     model = BertModel(BertConfig(num_hidden_layers=1, num_attention_heads=1, **sizes)).eval()
     torch.export.save(torch.export.export(model, (torch.ones(1, 4, dtype=int),)), "bert.pt2")

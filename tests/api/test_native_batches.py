@@ -117,7 +117,7 @@ def test_stack_agrees_with_numpy_and_the_general_path(general, seed):
 def test_to_agrees_with_numpy_and_the_general_path(general, seed):
     rng = np.random.default_rng(seed)
     for case in range(40):
-        count, kind = int(rng.integers(1, 12)), pick(rng, [*CLASSES])
+        count, kind = int(rng.integers(1, 12)), pick(rng, [*CLASSES][: 4 if torch else 3])
         dtypes = [d for d in ENGINE_DTYPES if d not in NARROW_DTYPES]
         dtypes = dtypes if kind == "torch" else [random_dtype(rng, dtypes) for _ in range(9)]
         arrays = [

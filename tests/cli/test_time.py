@@ -101,6 +101,7 @@ def test_a_statement_returns_all_that_it_computes(code, returned):
 
 
 def test_an_assigned_jax_array_is_waited_for(command):
+    pytest.importorskip("jax")
     out = command(f"time -s 'import jax.numpy as jnp; x = jnp.ones(4)' 'y = x + x' {QUICK}").out
     assert "Waited for JAX arrays." in out
 

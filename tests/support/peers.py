@@ -16,7 +16,7 @@ PEERS = {
     *("torch", "torchao", "torchvision", "transformers", "compressed_tensors", "huggingface_hub"),
     *("jax", "mlx", "numba", "onnx", "onnxruntime", "pyopencl", "cuda"),
     *("dask", "distributed", "pandas", "polars", "pyarrow", "xarray", "scipy", "PIL", "cv2"),
-    *("gguf", "h5py", "safetensors", "zarr", "selenium", "astropy"),
+    *("gguf", "h5py", "safetensors", "zarr", "selenium", "astropy", "griffe"),
 }
 
 _LEFT_OUT = "left out"
@@ -38,7 +38,7 @@ class Peer:
         return False
 
     def __getattr__(self, attribute):
-        if attribute.startswith("_"):  # pytest asks each global whether it is a test or a fixture
+        if attribute.startswith("__"):  # pytest asks each global whether it is a test or a fixture
             raise AttributeError(attribute)
         return getattr(importlib.import_module(self.__name), attribute)
 

@@ -7,6 +7,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from restride._backends.contract import DriverError, Queues
+from restride._core.locks import Lock
 
 _IDLE_SECONDS = 1.0
 
@@ -18,7 +19,7 @@ class Task:
         self.call: Any = function, arguments
         self.error: Exception | None = None
         self.is_done = False
-        self.running = threading.Lock()
+        self.running = threading.Lock()  # released by another thread
         self.running.acquire()
 
     def run(self) -> None:
@@ -35,7 +36,7 @@ class Worker:
 
     def __init__(self) -> None:
         self._tasks: SimpleQueue[Task] = SimpleQueue()
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._thread: threading.Thread | None = None
 
     def put(self, task: Task) -> None:

@@ -3,7 +3,6 @@
 import atexit
 import functools
 import os
-import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Hashable
@@ -32,6 +31,7 @@ from restride._backends.contract import (
 )
 from restride._core.cast import CastOptions
 from restride._core.layout import Shape
+from restride._core.locks import RLock
 
 try:
     import pyopencl as cl
@@ -48,7 +48,7 @@ _write, _read = cl._cl._enqueue_write_buffer, cl._cl._enqueue_read_buffer
 _copy = cl._cl._enqueue_copy_buffer
 
 # Held around the calls that release the GIL and take no queue. The runtime guards the others.
-_building, _allocating = threading.RLock(), threading.RLock()
+_building, _allocating = RLock(), RLock()
 
 
 @atexit.register

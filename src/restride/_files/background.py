@@ -3,6 +3,8 @@
 import threading
 from collections.abc import Callable
 
+from restride._core.locks import Lock
+
 
 class Background:
     """Signals go to the main thread, so Ctrl-C never stops this work halfway.
@@ -13,7 +15,7 @@ class Background:
     def __init__(self, work: Callable[[], object]) -> None:
         self._work: Callable[[], object] | None = work
         self._error: BaseException | None = None
-        self._running = threading.Lock()
+        self._running = Lock()
         self._done = threading.Event()
 
     def start(self) -> None:

@@ -9,7 +9,6 @@ and casts those, and each is written while the next is prepared.
 import functools
 import itertools
 import math
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -21,6 +20,7 @@ from restride._core import _native
 from restride._core.cast import NO_CAST, Cast
 from restride._core.dtypes import is_engine_dtype
 from restride._core.layout import Shape
+from restride._core.locks import Lock
 from restride._files.background import Background
 from restride._files.blocks import (
     Block,
@@ -106,7 +106,7 @@ def _lanes(copies: Sequence[Copy], count: int) -> list[list[Copy]]:
 class _Loop:
     def __init__(self, total: int, progress: Progress | None) -> None:
         self._done, self._total, self._progress = 0, total, progress
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._is_stopped = False
 
     def report(self) -> None:

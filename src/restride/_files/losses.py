@@ -1,7 +1,6 @@
 """Counts the values that a cast takes out of range, or rounds to zero."""
 
 import functools
-import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 
 from restride._core import _native
 from restride._core.dtypes import DType
+from restride._core.locks import Lock
 from restride._files.blocks import Block
 from restride._files.copies import converted
 from restride._files.formats.interface import FLOATS
@@ -33,7 +33,7 @@ class Losses:
         self.overflows: Counter[str] = Counter()
         self.underflows: Counter[str] = Counter()
         self._round = np.rint if rounds_to_nearest else np.trunc
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     def watcher(
         self, names: Sequence[str], ends: Sequence[int] = (), *, counts_underflows: bool = True

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias, cast
 
@@ -11,6 +10,7 @@ from restride._backends.contract import Backend, DriverError, Listing, Unavailab
 from restride._backends.cpu import HOST
 from restride._backends.sharing import SharedBackend, Sharing
 from restride._core import _native
+from restride._core.locks import RLock
 from restride._runtime.limits import memory_limit
 from restride._runtime.pool import Pool
 from restride._runtime.queue import CommandQueue, forked_error, leak, reap_all
@@ -90,7 +90,7 @@ class Context:
 _INSTANCES: dict[str, Device] = {}
 _found: dict[str, Sequence[Device] | str] = {}  # by back end: its devices, or why it has none
 _inherited: set[Device] = set()
-_opening = threading.RLock()
+_opening = RLock()
 
 
 def device_named(name: str) -> Device:
@@ -213,7 +213,7 @@ def first_open_ordinal(backend_name: str) -> int:
 def _after_fork() -> None:
     # Listing is enough to start a driver's threads, which the child does not have.
     global _opening
-    _opening = threading.RLock()
+    _opening = RLock()
     for device in _INSTANCES.values():
         if device._listing is not None:
             _inherited.add(device)

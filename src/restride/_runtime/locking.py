@@ -22,6 +22,7 @@ from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 from restride._core import _native
 from restride._core._native import TensorBase
+from restride._core.locks import RLock
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -45,7 +46,7 @@ def wait_until(is_over: Callable[[], bool]) -> None:
 
 # The lock
 
-_lock = threading.RLock()  # re-entrant, so that a handler gets as far as its refusal
+_lock = RLock()  # re-entrant, so that a handler gets as far as its refusal
 _holder: int | None = None  # the thread that is inside an exclusive function
 _last_thread: int | None = None  # at exit. The others may never end their turns.
 _dropped: list[object] = []

@@ -1,6 +1,5 @@
 """A block of memory, shared by all the tensors that look at it."""
 
-import threading
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -8,6 +7,7 @@ from restride._backends.contract import Buffer
 from restride._backends.registry import OWNER_OF_TYPE, SHARING
 from restride._backends.sharing import ForeignStream, Location, this_thread
 from restride._core import _native
+from restride._core.locks import RLock
 from restride._runtime.device import (
     CPU,
     HOST_TYPE,
@@ -63,7 +63,7 @@ class ExternalStreams(NamedTuple):
 
 
 UNKNOWN = ExternalStreams(is_unknown=True)
-_changing_streams = threading.RLock()
+_changing_streams = RLock()
 
 
 @_native.register_class

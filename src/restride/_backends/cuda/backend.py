@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import threading
 from array import array
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -26,6 +25,7 @@ from restride._backends.cuda.sharing import DLPACK_TYPES
 from restride._backends.sharing import Location
 from restride._core.cast import CastOptions
 from restride._core.layout import Shape
+from restride._core.locks import RLock
 
 _Attribute = cu.CUdevice_attribute
 
@@ -76,7 +76,7 @@ class Cuda(CudaQueues):
         self._ordinal, self._device = ordinal, device
         self.capacity: int = check(cu.cuDeviceTotalMem(device))
         self._peers: dict[Cuda, bool] = {self: True}
-        self._building = threading.RLock()
+        self._building = RLock()
         self._programs: dict[Hashable, Any] = {}
         self._kernels: dict[tuple[Hashable, str], Any] = {}
 

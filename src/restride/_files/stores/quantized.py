@@ -2,7 +2,6 @@
 
 import copy
 import math
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 
 from restride._core.dtypes import DType
 from restride._core.layout import Shape
+from restride._core.locks import Lock
 from restride._files.blocks import Block, extents_of, whole
 from restride._files.copies import converted
 from restride._files.stores.store import Scratch, Store
@@ -130,7 +130,7 @@ class Encoder(Store):
         self.largest: float | None = None
         self.global_scale = 1.0
         self._scheme, self._block, self._data, self._scales = scheme, (1, group), data, scales
-        self._lock, self._squares, self._error_squares = threading.Lock(), 0.0, 0.0
+        self._lock, self._squares, self._error_squares = Lock(), 0.0, 0.0
 
     @property
     def error(self) -> float:

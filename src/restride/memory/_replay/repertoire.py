@@ -1,11 +1,11 @@
 """The plans of one planned step: when to make one, and which to keep."""
 
 import dataclasses
-import threading
 import time
 from collections.abc import Hashable
 
 from restride._core import _native
+from restride._core.locks import Lock
 from restride.memory._planning.check import check_offsets
 from restride.memory._planning.search import search
 from restride.memory._replay.borrowers import find_borrowers
@@ -52,7 +52,7 @@ class Repertoire:
     """
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._histories: dict[Hashable, History] = {}  # oldest first
         self._plans: tuple[KeptPlan, ...] = ()  # most recently used first
         self._previous: History | None = None

@@ -1,5 +1,7 @@
 """NVRTC, and the cache of what it builds."""
 
+from pathlib import Path
+
 import cuda_driver
 import pytest
 from support.cuda import cu, cuda_devices
@@ -94,14 +96,53 @@ def test_the_real_nvrtc_compiles_every_kernel(architecture, tmp_path):
             ("u2", "i4", strict, 0),
         ]
         scaled = [("f4", "u1", plain, 0, "f4"), ("i4", "bfloat16", strict, 1, "f8")]
+        kinds = [((512, 512), "copy_tiles"), ((512, 512), "copy_packs"), ((8, 8), "copy_elements")]
+        seen = []
         for dst, src, options, offset, *work in cases + scaled:
             dtypes = np.dtype(dst), np.dtype(src)
-            sides = [Placement(dtype, (dtype.itemsize,), offset) for dtype in dtypes]
-            factors = tuple(Placement(np.dtype(each), (0,), 0) for each in work * 2)
-            program = kernels.plan_copy((64,), *sides, options, factors=factors)[0].program
-            image = compiler.build(kernels.source(program), {architecture})
+            sides = [Placement(d, (d.itemsize, 512 * d.itemsize), offset) for d in dtypes]
+            factors = tuple(Placement(np.dtype(each), (0, 0), 0) for each in work * 2)
+            shape, name = kinds[len(seen) % 3]
+            if name == "copy_tiles":
+                sides[1] = sides[1]._replace(strides=sides[1].strides[::-1])
+            (launch,) = kernels.plan_copy(shape, *sides, options, factors=factors)
+            seen.append(image := compiler.build(kernels.source(launch.program), {architecture}))
             assert image.startswith(b"\\x7fELF")
-            assert all(b"copy_" + name in image for name in (b"elements", b"packs", b"tiles"))
+            assert launch.kernel == name and name.encode() in image
     """
     run_python(code, XDG_CACHE_HOME=str(tmp_path), **cuda_driver.environment_without_driver())
     assert len(list((tmp_path / "restride" / "cuda").iterdir())) == 14
+
+
+@pytest.mark.slow
+def test_the_tightest_ceilings_hold_and_the_counts_can_fail():
+    cu()
+    code = """
+        import inspect, re, sys
+        import gpu_ceilings as ceilings
+
+        lines = ["/*00*/ MOV R0, R1 ;", ".L_x_0:", "/*10*/ FADD R0, R0, R0 ;"]
+        lines += ["/*20*/ @P0 BRA `(.L_x_0) ;", ".L_x_1:", "/*30*/ BRA `(.L_x_1);", "/*40*/ NOP;"]
+        text = "\\n".join(line if line[0] == "." else " " + line for line in lines)
+        kernel = ceilings.Kernel(".section\\t.text\\n" + text, 0)
+        assert kernel.opcodes(5) == {"MOV": 1, "FADD": 5, "BRA": 5}
+
+        class Indexed:
+            def source(self, **_):
+                body = "int a[1024]; a[p[0]] = 1; a[p[1]] = 2; p[2] = a[p[3]];"
+                return f'extern "C" __global__ void indexed(int* p) {{ {body} }}'
+
+        kernel = ceilings.compiled(Indexed())
+        assert kernel.scratch_bytes >= 4096 and kernel.opcodes(None)["STL"]
+
+        bench = inspect.getsource(sys.modules["restride._cli.bench.gpu"])
+        timed = set(re.findall(r'_permute[(]\\s*"(.*?)"', bench))
+        assert timed and timed <= {case.name for case in ceilings.cases()}
+
+        sys.argv[1:] = ["--only", "matrix u8 odd|crop frame|bf16 to e4m3fn"]
+        assert ceilings.main() == 0
+        ceilings.COPY_BYTES *= 4
+        assert ceilings.main() == 1
+    """
+    benchmarks = str(Path(__file__).parents[2] / "benchmarks")
+    run_python(code, **cuda_driver.environment_without_driver() | {"PYTHONPATH": benchmarks})

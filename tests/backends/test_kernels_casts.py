@@ -1,6 +1,7 @@
 """The kernels' casts give the host engine's bits."""
 
 import functools
+import itertools
 
 import numpy as np
 import pytest
@@ -61,15 +62,21 @@ def runner():
 
 def dense_plan(count, target, origin, options, is_cpu=True):
     dst, src = (Placement(dtype, (dtype.itemsize,), 0) for dtype in (target, origin))
-    return plan_copy((count,), dst, src, options, is_cpu=is_cpu)
+    return plan_copy((count,), dst, src, options, is_cpu=is_cpu, few=0)
 
 
 @pytest.fixture(scope="module")
 def any_cast(runner):
-    """Casts as the planned program would. Subnormal floats are flushed, as on some devices."""
+    """Subnormal floats are flushed, as on some devices."""
+    return caster(runner, "", "-cl-denorms-are-zero")
+
+
+def caster(runner, conversions, *build_options):
+    """A function that casts as the planned program would."""
     byte = np.dtype("uint8")
     text = source(dense_plan(1, byte, byte, CastOptions())[0].program) + ANY_CAST
-    kernel = runner.build(text, "-cl-denorms-are-zero").any_cast
+    text = text.replace("#define UNROLL", f"{conversions}\n#define UNROLL")
+    kernel = runner.build(text, *build_options).any_cast
 
     def cast(values, target, options):
         program = dense_plan(1, target, values.dtype, options)[0].program
@@ -139,6 +146,57 @@ def test_either_byte_order(any_cast, origin):
             for dtype in (target, target.newbyteorder()) if target.itemsize > 1 else (target,):
                 result = any_cast(src, dtype, CastOptions())
                 assert_same_values(result, expected, f"{src.dtype.str} to {dtype.str} ({target})")
+
+
+# NVIDIA's conversions, as the manual of PTX describes them. On a GPU, test_kernels_cuda.py
+# tests the instructions themselves.
+CONVERSIONS = """
+#define CONVERTS_HALVES 1
+#define CONVERTS_FLOAT8 1
+
+INLINE float half_to_float(u32 code) {
+  const u16 low = code;
+  return (low & 0x7FFF) > 0x7C00 ? float_of(0x7FFFFFFF) : vload_half(0, (const half*)&low);
+}
+
+INLINE u32 float_to_half(float x, int is_bfloat) {
+  u16 code;
+  vstore_half_rte(x, 0, (half*)&code);
+  if (is_bfloat) code = (bits_of(x) + 0x7FFF + (bits_of(x) >> 16 & 1)) >> 16;
+  return isnan(x) ? 0x7FFF : code;
+}
+
+INLINE u32 e4m3_to_half(u32 code) {
+  const u32 half_code = (code & 0x80) << 8 | (code & 0x7F) << 7;
+  return (code & 0x7F) == 0x7F ? 0x7FFF : float_to_half(half_to_float(half_code) * 256, 0);
+}
+
+INLINE float value_of(u32 code, int is_e5m2) {
+  return half_to_float(is_e5m2 ? code << 8 : e4m3_to_half(code));
+}
+
+INLINE u32 float_to_float8(float x, int is_e5m2) {
+  u32 code = 0;
+  for (u32 next, step = 64; step; step /= 2) {
+    next = min(code + step, is_e5m2 ? 0x7Bu : 0x7Eu);
+    const float tie = (value_of(next - 1, is_e5m2) + value_of(next, is_e5m2)) / 2;
+    if (fabs(x) > tie || (fabs(x) == tie && next % 2 == 0)) code = next;
+  }
+  return isnan(x) ? 0x7F : code | (bits_of(x) >> 31 << 7);
+}
+"""
+
+
+@pytest.mark.slow
+def test_casts_around_the_hardwares_conversions(runner):
+    cast = caster(runner, CONVERSIONS)
+    dtypes = list(map(np.dtype, ["float8_e4m3fn", "float8_e5m2", "bfloat16", "f2", "f4", "f8"]))
+    for origin, target, options in itertools.product(dtypes, dtypes, OPTIONS[::2]):
+        if origin != target or options.saturate:
+            values = samples(origin)
+            actual, expected = cast(values, target, options), host_cast(values, target, options)
+            assert_same_values(actual, expected, f"{origin} to {target}, {options}")
+            assert np.array_equal(*(x.view(f"i{x.itemsize}") < 0 for x in (actual, expected)))
 
 
 @pytest.mark.slow

@@ -1,10 +1,12 @@
 """Any layout on either side, with the kernels for GPUs and those for CPUs."""
 
 import itertools
+import math
 import mmap
 
 import numpy as np
 import pytest
+from support.cells import PATTERNS, check_pattern
 from support.kernels import (
     KERNELS,
     Runner,
@@ -21,6 +23,9 @@ from restride._core.cast import CastOptions
 
 pytestmark = pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning")
 either_device = pytest.mark.parametrize("is_cpu", [False, True], ids=["gpu", "cpu"])
+slow_on_gpu = pytest.mark.parametrize(
+    "is_cpu", [pytest.param(False, marks=pytest.mark.slow), True], ids=["gpu", "cpu"]
+)
 
 # The everyday tests share one pair, since each new one costs seconds of building.
 HALF, SINGLE = np.dtype("float16"), np.dtype("float32")
@@ -38,7 +43,15 @@ def test_random_layouts(runner, is_cpu):
     for _ in range(200):
         case = random_case(rng, 30000, SINGLE, HALF, is_aligned=True)
         used |= check_copy(runner, *case, is_cpu=is_cpu)
+    for pattern in () if is_cpu else ("cast", "transpose"):  # each of a GPU's cells is a build
+        used |= check_pattern(runner, rng, pattern)
     assert used == KERNELS[is_cpu]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_every_sort_of_cell(runner, pattern):
+    assert check_pattern(runner, np.random.default_rng(6), pattern, 12) != {"copy_elements"}
 
 
 @pytest.mark.slow
@@ -61,7 +74,7 @@ def test_random_layouts_at_any_alignment(runner, origin, target, options, is_cpu
         check_copy(runner, *case, is_cpu=is_cpu, **options)
 
 
-@either_device
+@slow_on_gpu
 def test_transposes_around_the_edges_of_blocks(runner, is_cpu):
     rng = np.random.default_rng(2)
     for narrow, wide in itertools.product([2, 3, 4, 5, 17, 63, 64, 65], [2, 64, 257, 2049]):
@@ -86,7 +99,7 @@ def test_a_copy_too_large_for_one_launch(runner, monkeypatch, is_cpu):
         check_copy(runner, *random_case(rng, 20000, SINGLE, HALF, is_aligned=True), is_cpu=is_cpu)
 
 
-@either_device
+@slow_on_gpu
 def test_offsets_and_strides_past_4_gib(runner, is_cpu):
     # Drivers limit a buffer's size. PoCL works in the host's memory itself, so a short buffer at
     # the start of a sparse mapping reaches all of it.
@@ -100,11 +113,12 @@ def test_offsets_and_strides_past_4_gib(runner, is_cpu):
     buffers = [cl.Buffer(runner.context, flags, hostbuf=memory[:4096]) for memory in memories]
     dst = Placement(SINGLE, (far, 288, 4), far + 64)
     used = set()
-    for seed, strides in enumerate([(-far, 144, 2), (-far, 2, 120)]):
+    layouts = itertools.product([(-far, 144, 2), (-far, 2, 120)], [0, math.inf])
+    for seed, (strides, few) in enumerate(layouts):
         src = Placement(HALF, strides, 2 * far + 128)
         values = view(memories[1], shape, src)
         values[...] = np.random.default_rng(seed).random(shape)
-        launches = plan_copy(shape, dst, src, CastOptions(), is_cpu=is_cpu)
+        launches = plan_copy(shape, dst, src, CastOptions(), is_cpu=is_cpu, few=few)
         runner.launch(launches, *buffers)
         runner.queue.finish()
         assert np.array_equal(view(memories[0], shape, dst), values)

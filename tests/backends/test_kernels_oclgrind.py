@@ -10,12 +10,14 @@ pytestmark = pytest.mark.slow
 PRELUDE = """
 import warnings
 import numpy as np
+from support.cells import PATTERNS, check_pattern
 from support.kernels import KERNELS, Runner, check_copy, check_scaled, permutation, random_case
 warnings.simplefilter("ignore", np.exceptions.ComplexWarning)
 rng = np.random.default_rng(0)
 """
 
-# The buffers have no margins, so that a step past either end is out of bounds.
+# The buffers have no margins, so that a step past either end is out of bounds. On a GPU, the
+# larger shapes here take cells.
 EVERY_KERNEL = """
 runner = Runner("Oclgrind")
 origin, target = np.dtype({origin!r}), np.dtype({target!r})
@@ -23,10 +25,10 @@ for is_cpu in (False, True):
     used = set()
     for shape in {matrices}:
         case = permutation(rng, shape, (1, 0), target, origin, margin=0)
-        used |= check_copy(runner, *case, is_cpu=is_cpu)
+        used |= check_copy(runner, *case, is_cpu=is_cpu, few=2000)
     for shape in [(1043,), (5, 3, 3)]:
         case = permutation(rng, shape, (0, 2, 1)[: len(shape)], target, origin, margin=0)
-        used |= check_copy(runner, *case, is_cpu=is_cpu)
+        used |= check_copy(runner, *case, is_cpu=is_cpu, few=1000)
     assert used == KERNELS[is_cpu], used
     for _ in range({random_cases}):
         check_copy(runner, *random_case(rng, 2000, target, origin, margin=0), is_cpu=is_cpu)
@@ -41,11 +43,21 @@ for is_cpu in (False, True):
             check_scaled(runner, rng, *case, is_cpu=is_cpu)
 """
 
+# Oclgrind 21.10 lacks llvm.fshl, which some shuffles compile to. A hidden factor of 1 prevents it.
+CELLS = """
+word = "? words[at / 4]"
+runner = Runner("Oclgrind", edit=lambda text: text.replace(word, f"{word} * get_work_dim()"))
+for pattern in PATTERNS.values():
+    # In small groups, small images have whole tiles and edges alike.
+    smaller = pattern._replace(sides=(48, 48) if pattern.channels == 1 else (16, 48))
+    assert check_pattern(runner, rng, smaller, most_threads=16) != {"copy_elements"}, pattern
+"""
+
 SPOILED = """
 runner = Runner("Oclgrind", edit=lambda text: text.replace({old!r}, {new!r}))
-case = permutation(rng, (40, 37), (1, 0), np.dtype("f4"), np.dtype("f4"), margin=0)
+case = permutation(rng, (40, 38), (1, 0), np.dtype("f4"), np.dtype("f4"), margin=0)
 try:
-    check_copy(runner, *case, is_cpu=False)
+    check_copy(runner, *case, is_cpu=False, few=0)
 except AssertionError:
     pass  # the values may be wrong too
 """
@@ -87,6 +99,10 @@ def test_nothing_is_found_in_reading_factors(findings):
     assert findings(SCALED) == ""
 
 
+def test_nothing_is_found_in_any_sort_of_cell(findings):
+    assert findings(CELLS) == ""
+
+
 # Oclgrind 21.10 lacks llvm.abs, which casts from wide signed integers to floats compile to.
 @pytest.mark.parametrize(
     ("origin", "target"), [("u1", "u1"), ("f4", "u1"), (">u8", "f2"), ("c16", "c8"), ("c16", "c16")]
@@ -101,7 +117,7 @@ def test_nothing_is_found_for_any_size_or_alignment(findings, origin, target):
     ("old", "new", "finding"),
     [
         pytest.param("BARRIER();", "", "data race", id="barrier"),
-        pytest.param("< block.width", "<= block.width", "Invalid read", id="bounds"),
+        pytest.param("SRC_PLANES < rows", "SRC_PLANES <= rows", "Invalid read", id="bounds"),
     ],
 )
 def test_a_spoiled_kernel_is_found(findings, old, new, finding):

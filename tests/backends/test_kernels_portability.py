@@ -6,8 +6,9 @@ import subprocess
 
 import numpy as np
 import pytest
+from support.cells import PATTERNS, case_of
 from support.devices import opencl_devices, values
-from support.kernels import KERNELS, Runner, check_copy, permutation
+from support.kernels import KERNELS, Runner, check_copy, permutation, plan_case
 from support.system import require_program, run_python
 
 import restride as rs
@@ -34,6 +35,11 @@ def text_of(*, is_scaled, is_cpu=False):
     )
 
 
+def text_for(pattern):
+    (shape, (_, dst), (_, src)), factors = case_of(np.random.default_rng(0), PATTERNS[pattern])
+    return source(plan_case(shape, dst, src, CastOptions(), factors, few=0)[0][0].program)
+
+
 def clang(text, *options):
     newest = next(filter(shutil.which, (f"clang-{n}" for n in range(30, 14, -1))), None)
     command = [newest or require_program("clang", "clang"), "-x", "cl", "-cl-std=CL1.2", *options]
@@ -50,6 +56,12 @@ def test_the_source_is_strict_opencl_c_1_2(is_scaled, is_cpu):
     assert "variadic" in clang(f"#define ALL(...) __VA_ARGS__\n{text}", *strictly).stderr
 
 
+@pytest.mark.parametrize("pattern", ["odd planes", "with gaps"])
+def test_so_is_that_of_cells(pattern):
+    strictly = "--target=spir64", "-pedantic-errors", "-fsyntax-only"
+    assert clang(text_for(pattern), *strictly).stderr == ""
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("is_scaled", [False, True])
 def test_no_thread_of_an_amd_gpu_needs_scratch_memory(is_scaled):
@@ -60,7 +72,10 @@ def test_no_thread_of_an_amd_gpu_needs_scratch_memory(is_scaled):
         return list(map(int, re.findall(r"private_segment_fixed_size: (\d+)", result.stdout)))
 
     text = text_of(is_scaled=is_scaled)
-    assert scratch_bytes(text) == [0, 0, 0]
+    cells = ("odd planes", "with gaps") if is_scaled else ("crop", "odd transpose")
+    assert [size for each in (text, *map(text_for, cells)) for size in scratch_bytes(each)] == [
+        0
+    ] * 3
     by_value = (
         text.replace("__constant Type* restrict", "const Type")
         .replace(") (large_parameter)", ") (&large_parameter)")
@@ -77,10 +92,10 @@ def test_the_kernels_are_right_in_smaller_groups(most_threads):
         ((70, 131), (1, 0)),
         ((700, 3), (1, 0)),
         ((3, 700), (1, 0)),
-        ((43,), (0,)),
+        ((1043,), (0,)),
     ]:
         case = permutation(rng, shape, order, np.dtype("f4"), np.dtype("u1"))
-        used |= check_copy(runner, *case, is_cpu=False, most_threads=most_threads)
+        used |= check_copy(runner, *case, is_cpu=False, most_threads=most_threads, few=0)
     assert used == KERNELS[False]
 
 
@@ -94,7 +109,7 @@ def test_a_device_that_allows_groups_of_128():
         backend = context_of(rs.Device("opencl:0")).backend
         assert backend.context.devices[0].max_work_group_size == 128
         backend._tunes_for_cpu = False
-        data = np.arange(7000, dtype="i4").reshape(70, 100)
+        data = np.arange(70000, dtype="i4").reshape(700, 100)
         result = rs.asarray(data, device="opencl:0").to(axes=(1, 0))
         assert (result.to("cpu").numpy() == data.T).all()
     """
@@ -110,6 +125,6 @@ def test_a_kernel_that_allows_smaller_groups_than_its_device(monkeypatch):
     monkeypatch.setattr(backend, "_kernels", {})
     monkeypatch.setattr(backend, "_most_threads_of", lambda kernel: 96)
     monkeypatch.setattr(backend, "launch", lambda *all: programs.append(all[1]) or launch(*all))
-    data = np.arange(71 * 103, dtype="i4").reshape(71, 103)
+    data = np.arange(701 * 103, dtype="i4").reshape(701, 103)
     assert np.array_equal(values(rs.asarray(data, device=device).to(axes=(1, 0))), data.T)
     assert {group_size for program in programs for *_, group_size in program} == {(64,)}

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.cells import Pattern, Side, check_pattern
 from support.kernels import KERNELS, Runner, check_scaled, permutation, random_case
 from support.oracle import assert_same_values
 
@@ -25,6 +26,8 @@ def test_random_layouts_and_factors(runner, is_cpu):
     for _ in range(150):
         case = random_case(rng, 20000, SINGLE, BYTE, is_aligned=True)
         used |= check_scaled(runner, rng, *case, is_cpu=is_cpu)
+    for order in () if is_cpu else ("hwc", "whc"):
+        used |= check_pattern(runner, rng, Pattern(Side("u1", order), Side("f4"), factors="hw"))
     assert used == KERNELS[is_cpu]
 
 
@@ -59,7 +62,7 @@ def test_factors_are_arguments_that_fit_every_driver(is_cpu):
         side = Placement(SINGLE, strides, 0)
         factors = (side._replace(strides=strides[::-1]), side._replace(offset=64))
         for launch in plan_copy(shape, side, side, CastOptions(), is_cpu=is_cpu, factors=factors):
-            programs.add(launch.program)
+            programs.add(launch.program._replace(cell=None))
             assert len(launch.walk) + 7 * 8 <= 1024
     assert len(programs) == 1
 

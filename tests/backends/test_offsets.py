@@ -50,3 +50,18 @@ def test_single_factors_are_arguments_of_one_program(device, monkeypatch, dtype)
         assert np.array_equal(values(result), expected)
     assert len({id(program) for _, program, _, _ in launched}) == 1
     assert [len(buffers) for _, _, buffers, _ in launched] == [2] * len(factors)
+
+
+@pytest.mark.slow
+def test_large_views_take_wide_accesses_at_every_remainder(device, monkeypatch):
+    """The plan sees only an offset's remainder. A wide access that it misjudged is a fault."""
+    if str(device).startswith("opencl"):
+        monkeypatch.setattr(context_of(device).backend, "_tunes_for_cpu", False)
+    data = np.random.default_rng(1).integers(256, size=(304, 336), dtype="u1")
+    source, target = rs.asarray(data, device=device), rs.asarray(data, device=device)
+    expected = data.copy()
+    for start in range(17):
+        where = slice(start, start + 256), slice(start, start + 272)
+        rs.copyto(target[where], source[:256, 2 * start :][:, :272])
+        expected[where] = data[:256, 2 * start :][:, :272]
+        assert np.array_equal(values(target), expected)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from restride._backends.contract import Placement
+from restride._backends.contract import BY_VALUE, Placement
 from restride._backends.kernels import pack_offsets, plan_copy, source
 from restride._core.cast import CastOptions
 from restride._core.factors import working_dtype
@@ -122,21 +122,29 @@ def check_scaled(runner, rng, shape, dst, src, **options):
     return check_copy(runner, shape, dst, src, factors=factors, **options)
 
 
-def check_copy(
-    runner, shape, dst, src, *, is_cpu, saturate=False, rounding="trunc", factors=(), **limits
-):
+def plan_case(shape, dst, src, options, factors=(), **limits):
+    """The launches for two placements, and their offsets. Factors with no axes go by value."""
+    is_by_value = bool(factors) and not factors[0].ndim
+    places = [dst, src]
+    if factors and not is_by_value:
+        strides = (np.broadcast_to(factor, shape).strides for factor in factors)
+        places += map(Placement, [factors[0].dtype] * 2, strides, (0, factors[0].nbytes))
+    offsets = [each.offset // 16 * 16 for each in places]
+    to, start, *table = (each._replace(offset=each.offset % 16) for each in places)
+    if is_by_value:
+        table = [Placement(factor.dtype, (), BY_VALUE) for factor in factors]
+        offsets += [int(factor.view(f"i{factor.itemsize}")) for factor in factors]
+    return plan_copy(shape, to, start, options, factors=tuple(table), **limits), tuple(offsets)
+
+
+def check_copy(runner, shape, dst, src, *, saturate=False, rounding="trunc", factors=(), **limits):
     """Copies between two results of `place`, and checks every byte. Returns the kernels run."""
     (before, dst), (origin, src) = dst, src
     options = CastOptions(saturate, rounding == "nearest")
-    tables = [runner.upload(np.concatenate(factors, None))] if factors else []
-    offsets = (0, factors[0].nbytes) if factors else ()
+    launches, offsets = plan_case(shape, dst, src, options, factors, **limits)
+    has_table = launches and launches[0].program.has_table
+    tables = [runner.upload(np.concatenate(factors, None))] if has_table else []
     factors = [np.broadcast_to(factor, shape) for factor in factors]
-    places = tuple(
-        Placement(f.dtype, f.strides, at) for f, at in zip(factors, offsets, strict=True)
-    )
-    offsets = tuple(each.offset // 16 * 16 for each in (dst, src, *places))
-    to, start, *table = (each._replace(offset=each.offset % 16) for each in (dst, src, *places))
-    launches = plan_copy(shape, to, start, options, is_cpu=is_cpu, factors=tuple(table), **limits)
     buffer = runner.upload(before)
     runner.launch(launches, buffer, runner.upload(origin), *tables, offsets=offsets)
     after = runner.download(buffer)

@@ -33,6 +33,7 @@ __forceinline__ unsigned long long __umul64hi(unsigned long long a, unsigned lon
   return static_cast<unsigned __int128>(a) * b >> 64;
 }
 
+__forceinline__ float fabsf(float x) { return __builtin_fabsf(x); }
 __forceinline__ int __clz(int x) { return x ? __builtin_clz(x) : 32; }
 __forceinline__ int __clzll(long long x) { return x ? __builtin_clzll(x) : 64; }
 __forceinline__ unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }

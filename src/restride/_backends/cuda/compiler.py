@@ -1,4 +1,4 @@
-"""Compiles kernels with NVRTC, and keeps the results on disk: each takes a second or so."""
+"""Compiles kernels with NVRTC, and keeps them on disk: each takes some tenths of a second."""
 
 import hashlib
 import os

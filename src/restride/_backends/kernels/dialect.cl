@@ -12,6 +12,7 @@ typedef long i64;
 #define INLINE static inline __attribute__((always_inline))
 #define GLOBAL __global
 #define SHARED __local
+#define IN_SHARED __local
 #define CONSTANT __constant
 #define RESTRICT restrict
 #define ALIGNED(bytes) __attribute__((aligned(bytes)))
@@ -27,6 +28,7 @@ INLINE int leading_zeros32(u32 x) { return (int)clz(x); }
 INLINE int leading_zeros64(u64 x) { return (int)clz(x); }
 INLINE u32 bits_of(float x) { return as_uint(x); }
 INLINE float float_of(u32 bits) { return as_float(bits); }
+INLINE float absolute(u32 bits) { return fabs(as_float(bits)); }
 
 #if WORK_WIDTH
 #pragma OPENCL FP_CONTRACT OFF
@@ -53,6 +55,7 @@ typedef long long i64;
 #define INLINE __device__ __forceinline__
 #define GLOBAL
 #define SHARED __shared__
+#define IN_SHARED
 #define CONSTANT const
 #define RESTRICT __restrict__
 #define ALIGNED(bytes) alignas(bytes)
@@ -68,6 +71,7 @@ INLINE int leading_zeros32(u32 x) { return __clz((int)x); }
 INLINE int leading_zeros64(u64 x) { return __clzll((i64)x); }
 INLINE u32 bits_of(float x) { return __float_as_uint(x); }
 INLINE float float_of(u32 bits) { return __uint_as_float(bits); }
+INLINE float absolute(u32 bits) { return fabsf(__uint_as_float(bits)); }
 
 // The compiler would fuse `*` and `+`, but never these.
 #if WORK_WIDTH
@@ -81,6 +85,43 @@ INLINE u64 product64(u64 a, u64 b) {
 
 INLINE u64 sum64(u64 a, u64 b) {
   return __double_as_longlong(__dadd_rn(__longlong_as_double(a), __longlong_as_double(b)));
+}
+#endif
+
+// Conversions that round to nearest even and keep subnormals. Those to float8 saturate. A NaN
+// becomes a positive one. Elsewhere number.cl does without them.
+#if __CUDA_ARCH__ >= 800
+#define CONVERTS_HALVES 1
+
+INLINE u32 float_to_half(float x, int is_bfloat) {
+  u32 pair;
+  if (is_bfloat) asm("cvt.rn.bf16x2.f32 %0, 0f00000000, %1;" : "=r"(pair) : "f"(x));
+  if (!is_bfloat) asm("cvt.rn.f16x2.f32 %0, 0f00000000, %1;" : "=r"(pair) : "f"(x));
+  return pair;
+}
+
+INLINE float half_to_float(u32 code) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"((u16)code));
+  return x;
+}
+#endif
+
+// CUDA 12.0 has them only from sm_90.
+#if __CUDA_ARCH__ >= (__CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ > 1200 ? 890 : 900)
+#define CONVERTS_FLOAT8 1
+
+INLINE u32 float_to_float8(float x, int is_e5m2) {
+  u16 pair;
+  if (is_e5m2) asm("cvt.rn.satfinite.e5m2x2.f32 %0, 0f00000000, %1;" : "=h"(pair) : "f"(x));
+  if (!is_e5m2) asm("cvt.rn.satfinite.e4m3x2.f32 %0, 0f00000000, %1;" : "=h"(pair) : "f"(x));
+  return pair;
+}
+
+INLINE u32 e4m3_to_half(u32 code) {
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((u16)code));
+  return pair;
 }
 #endif
 

@@ -1,5 +1,5 @@
 // The host's rules for values, on bit patterns. Devices differ in doubles, halves and subnormals,
-// so the only float operations are from 32-bit integers and exact products of normal numbers.
+// so float operations serve only where none of that matters, or where dialect.cl vouches for them.
 // The kernels pass constant formats, which leaves one short path after inlining.
 
 enum { BOOL, SIGNED, UNSIGNED, FLOAT };
@@ -59,6 +59,17 @@ INLINE u32 decode_float32(u32 code, Format from) {
   if (from.specials == POWER_OF_TWO) return code << 23 | (code == 0 || code == 255 ? 1u << 22 : 0);
   if (from.bias == 127) return code << (32 - from.width);
   const u32 sign = 1u << (from.width - 1), magnitude = code & (sign - 1);
+  // The hardware drops the sign of a NaN.
+#ifdef CONVERTS_HALVES
+  if (from.specials == IEEE) {
+    return bits_of(half_to_float(code << (16 - from.width))) | (code << (32 - from.width) & SIGN32);
+  }
+#endif
+#ifdef CONVERTS_FLOAT8
+  if (from.specials == FINITE) {
+    return bits_of(half_to_float(e4m3_to_half(code))) | (code << 24 & SIGN32);
+  }
+#endif
   const float last_place = float_of((u32)(128 - from.bias - from.fraction) << 23);
   const u32 subnormal = bits_of((float)(int)magnitude * last_place);
   const u32 normal = (magnitude << (23 - from.fraction)) + ((u32)(127 - from.bias) << 23);
@@ -84,6 +95,21 @@ INLINE u32 encode_float32(u32 bits, Format to, int saturate) {
   const u32 sign = (bits & SIGN32) >> (32 - to.width);
   const u32 limit = saturate || to.specials == NO_SPECIALS ? overflow - 1 : overflow;
   if (to.width == 32) return saturate && magnitude == INFINITY32 ? sign | limit : bits;
+#ifdef CONVERTS_HALVES
+  if (to.width == 16) {
+    const u32 code = float_to_half(float_of(bits), to.bias == 127);
+    return (saturate && (code & 0x7FFF) == overflow ? limit : code) | sign;
+  }
+#endif
+#ifdef CONVERTS_FLOAT8
+  if (to.specials == IEEE || to.specials == FINITE) {
+    const int is_e5m2 = to.specials == IEEE;
+    // Each bound is the tie above the largest value, which rounds to the even code.
+    const int overflows = is_e5m2 ? absolute(bits) >= 61440.0f : absolute(bits) > 464.0f;
+    const u32 code = float_to_float8(float_of(bits), is_e5m2);
+    return (overflows && !saturate ? overflow : code) | sign;
+  }
+#endif
 
   // Below the smallest normal, each binade loses one more bit.
   const int smallest_normal = 128 - to.bias;
@@ -149,6 +175,13 @@ INLINE u64 to_float64(u64 bits, Format from, Format to) {
 
 // To an integer of at most 32 bits.
 INLINE u32 float32_to_integer(u32 bits, Format to, int nearest) {
+  if (to.width <= 16) {
+    const float x = float_of(bits), top = (float)(int)highest_integer(to);
+    const float bottom = to.kind == SIGNED ? -1 - top : 0;
+    const float clamped = x >= top ? top : x > bottom ? x : x <= bottom ? bottom : 0;
+    // Beside 1.5 * 2**23 a float's last place is 1, so the sum rounds to nearest even.
+    return nearest ? bits_of(clamped + 12582912.0f) - 0x4B400000 : (u32)(int)clamped;
+  }
   const u32 magnitude = bits & ~SIGN32, significand = (bits & 0x7FFFFF) | 0x800000;
   const int power = (int)(magnitude >> 23) - (127 + 23);
   const int dropped = LESSER(GREATER(-power, 1), 31);

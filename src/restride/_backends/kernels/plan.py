@@ -2,13 +2,14 @@
 
 import functools
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
+from itertools import chain, starmap
 from typing import NamedTuple
 
 from restride._backends.contract import BY_VALUE, Placement
+from restride._backends.kernels import gpu
 from restride._backends.kernels.program import (
     GROUP_SIZE,
-    TURNS,
     Program,
     choose_program,
     choose_scaling_program,
@@ -16,6 +17,7 @@ from restride._backends.kernels.program import (
 from restride._backends.kernels.walk import Axis, Region, Walk, simplify, split
 from restride._core.cast import CastOptions
 
+FEW_ELEMENTS = 1 << 16  # a GPU copies fewer in about the time of a launch, with any kernel
 _CPU_GROUP_ELEMENTS = 16384  # enough to hide the cost of starting a group
 _CPU_WIDEST_GATHER = 512  # short rows let one block's stores overlap the next one's loads
 
@@ -43,11 +45,13 @@ def plan_copy(
     is_cpu: bool = False,
     most_threads: int = GROUP_SIZE,
     factors: tuple[Placement, ...] = (),
+    few: int = FEW_ELEMENTS,
 ) -> tuple[Launch, ...]:
     """The launches that copy `src` to `dst`, in any order. The two must not overlap.
 
     `factors` are scale and shift, in the working dtype, aligned, and both in one table or BY_VALUE.
-    `most_threads` is the largest group that the device can run.
+    `most_threads` is the largest group that the device can run. Tests lower `few`, so that small
+    arrays take the kernels of large ones.
     """
     if 0 in shape or dst.dtype.itemsize == 0:
         return ()
@@ -66,63 +70,22 @@ def plan_copy(
     program = program._replace(group_size=group_size, has_table=has_table)
     word = program.dst.size
     axes.append(Axis(dst.dtype.itemsize // word, word, word))
-    plan = _plan_for_cpu if is_cpu else _plan_for_gpu
     regions = split(simplify(axes, *(each.offset for each in operands)), has_table)
-    return tuple(launch for region in regions for launch in plan(program, region))
+    if is_cpu:
+        return tuple(_plan_for_cpu(program, region) for region in regions)
+    choices = (gpu.choose(program, region, region.size < few) for region in regions)
+    return tuple(starmap(_launch, chain.from_iterable(choices)))
 
 
 def _launch(program: Program, kernel: str, walk: Walk, blocks_per_group: int) -> Launch:
     groups = -(-walk.blocks // blocks_per_group)
-    packed = walk.pack(blocks_per_group, program.has_table)
+    packed = walk.pack(blocks_per_group, program.has_table, program.src.size)
     return Launch(program, kernel, packed, groups, program.group_size)
 
 
-def _crossing_axis(region: Region) -> int | None:
-    """The axis along which the source is densest, unless that is the first."""
-    steps = [abs(axis.src_stride) for axis in region.axes]
-    denser = [i for i, step in enumerate(steps) if 0 < step < steps[0]]
-    return min(denser, key=steps.__getitem__, default=None)
-
-
-def _plan_for_gpu(program: Program, region: Region) -> Iterator[Launch]:
-    y = _crossing_axis(region)
-    if y is not None:
-        walk = _gpu_tiles(program, region, y)
-        if 4 * region.size >= walk.blocks * program.tile:  # or most threads would idle
-            yield _launch(program, "copy_tiles", walk, 1)
-            return
-    extent = region.axes[0].extent
-    packed = extent - extent % program.lanes if _can_pack(program, region) else 0
-    if packed:
-        walk = Walk(region.cut(0, 0, packed), program.lanes)
-        yield _launch(program, "copy_packs", walk, program.group_size * TURNS)
-    if packed < extent:
-        walk = Walk(region.cut(0, packed, extent))
-        yield _launch(program, "copy_elements", walk, program.group_size * TURNS)
-
-
-def _gpu_tiles(program: Program, region: Region, y: int) -> Walk:
-    """As square as the extents allow."""
-    widest, highest = (1 << (region.axes[i].extent - 1).bit_length() for i in (0, y))
-    side = 1 << (program.tile.bit_length() // 2)
-    width = max(min(widest, max(side, program.tile // max(highest, 2))), 2)
-    return Walk(region, width, program.tile // width, y)
-
-
-def _can_pack(program: Program, region: Region) -> bool:
-    x, *others = region.axes
-    dst_grain = math.gcd(region.dst_offset, *(axis.dst_stride for axis in others))
-    src_grain = math.gcd(region.src_offset, *(axis.src_stride for axis in others))
-    return (
-        (x.dst_stride, x.src_stride) == (program.dst.size, program.src.size)
-        and dst_grain % (program.lanes * program.dst.size) == 0
-        and src_grain % (program.lanes * program.src.size) == 0
-    )
-
-
-def _plan_for_cpu(program: Program, region: Region) -> Iterator[Launch]:
+def _plan_for_cpu(program: Program, region: Region) -> Launch:
     x = region.axes[0]
-    y = _crossing_axis(region)
+    y = region.crossing_axis()
     if y is None:
         y = 1 if len(region.axes) > 1 else None
         width = min(x.extent, program.tile)
@@ -134,4 +97,4 @@ def _plan_for_cpu(program: Program, region: Region) -> Iterator[Launch]:
     gathers = x.dst_stride == program.dst.size and x.src_stride != program.src.size
     kernel = "copy_gathered" if gathers and not (x.scale_stride or x.shift_stride) else "copy_rows"
     blocks_per_group = max(_CPU_GROUP_ELEMENTS // (width * height), 1)
-    yield _launch(program, kernel, Walk(region, width, height, y), blocks_per_group)
+    return _launch(program, kernel, Walk(region, width, height, y), blocks_per_group)

@@ -5,6 +5,7 @@ import math
 from importlib import resources
 from typing import Any, NamedTuple
 
+from restride._backends.kernels.cell import WIDEST_ACCESS, Cell
 from restride._backends.kernels.formats import (
     BOOL,
     FLOAT,
@@ -17,10 +18,8 @@ from restride._backends.kernels.walk import most_digits
 from restride._core.cast import CastOptions
 from restride._core.dtypes import DType, is_engine_dtype, is_plain
 
-WIDEST_ACCESS = 16  # bytes
 GROUP_SIZE = 256  # threads on a GPU, unless it allows fewer
-TURNS = 4  # elements or packs for each of them
-_SMALLEST_TILE = 256  # or its padding would be over half its size
+TURNS = 4  # elements for each of them, in the kernel that has no cells
 
 
 class Program(NamedTuple):
@@ -32,19 +31,16 @@ class Program(NamedTuple):
     work: Format | None = None  # of the factors, if it scales
     group_size: int = GROUP_SIZE  # a power of two
     has_table: bool = False  # or else any factors are arguments
+    cell: Cell | None = None  # on a GPU, it decides which one kernel the program has
 
     @property
-    def lanes(self) -> int:
-        """Elements in one wide access."""
-        return WIDEST_ACCESS // max(self.dst.size, self.src.size)
+    def widest(self) -> int:
+        return max(self.dst.size, self.src.size)
 
     @property
     def tile(self) -> int:
-        """Elements in a tile. With its padding, a GPU's fits the 32 KiB that OpenCL promises."""
-        if self.is_cpu:
-            return 32768 // max(self.src.size, 2)
-        per_thread = max(32 // max(self.src.size, 2), 4)
-        return max(per_thread * self.group_size, _SMALLEST_TILE)
+        """Elements in a CPU's tile."""
+        return 32768 // max(self.src.size, 2)
 
 
 def choose_program(
@@ -116,7 +112,6 @@ def source(program: Any, *, has_float64: bool = True, has_subnormals: bool = Tru
         "HAS_TABLE": int(program.has_table),
         "GROUP_SIZE": program.group_size,
         "TURNS": TURNS,
-        "LANES": program.lanes,
         "TILE": program.tile,
         "WORK": f"u{work.width if work else 32}",
         "WORK_WIDTH": work.width if work else 0,
@@ -129,9 +124,16 @@ def source(program: Any, *, has_float64: bool = True, has_subnormals: bool = Tru
         constants[f"{side}_FORMAT"] = _initializer(form)
         constants[f"{side}_PART"] = f"u{form.width}"
         constants[f"{side}_PARTS"] = form.parts
+    kernel = ["cpu" if program.is_cpu else "elements"]
+    if cell := program.cell:
+        kernel = ["cell", "tiles" if cell.x_cells else "packs"]
+        constants |= cell.constants(program.dst.size, program.src.size)
+        # What every address is a multiple of.
+        constants["SRC_GRAIN"] = program.src.part_size if program.is_aligned else 1
+        constants["DST_GRAIN"] = f"u{program.dst.width if program.is_aligned else 8}"
     header = "".join(f"#define {name} {value}\n" for name, value in constants.items())
     files = ["dialect", "number", *(["arithmetic"] if work else []), "element", "walk"]
-    files.append("cpu" if program.is_cpu else "gpu")
+    files += kernel
     return "\n".join([header, *map(_read, files)])
 
 

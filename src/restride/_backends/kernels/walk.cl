@@ -12,7 +12,8 @@
 #define TABLE_ARGUMENT
 #endif
 
-// A block spans two axes: x, along which the destination is densest, and y.
+// A block spans two axes: x, along which the destination is densest, and y. On a GPU, each
+// of its pixels may have a few channels.
 typedef struct {
   i64 dst_stride, src_stride;
   IF_TABLE(i64 scale_stride; i64 shift_stride;)
@@ -29,7 +30,8 @@ typedef struct {
 typedef struct {
   i64 dst_offset, src_offset;
   IF_TABLE(i64 scale_offset; i64 shift_offset;)
-  Side x, y;
+  i64 src_start, src_size;  // the span of the source, from an aligned byte
+  Side x, y, channel;
   u32 blocks, blocks_per_group, rank, padding;
   Digit digits[MOST_DIGITS];
 } Walk;
@@ -44,7 +46,8 @@ typedef struct {
 
 typedef struct {
   i64 dst, src;
-  u32 width, height;  // along x and y; smaller at the edges
+  int width, height;   // along x and y; smaller at the edges
+  int rest, is_first;  // the elements from its start to the end of x; whether x starts with it
   IF_TABLE(i64 scale; i64 shift;)
 } Block;
 
@@ -100,7 +103,9 @@ INLINE Block locate(CONSTANT Walk* walk, Offsets offsets, u32 number) {
   const u32 x = take_digit(&block, &number, walk->digits[0]) * walk->x.block;
   const u32 y = take_digit(&block, &number, walk->digits[1]) * walk->y.block;
   NO_UNROLL for (u32 i = 2; i < walk->rank; ++i) take_digit(&block, &number, walk->digits[i]);
-  block.width = LESSER(walk->x.block, walk->x.extent - x);
-  block.height = LESSER(walk->y.block, walk->y.extent - y);
+  block.rest = (int)(walk->x.extent - x);
+  block.is_first = x == 0;
+  block.width = LESSER((int)walk->x.block, block.rest);
+  block.height = (int)LESSER(walk->y.block, walk->y.extent - y);
   return block;
 }

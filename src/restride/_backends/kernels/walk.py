@@ -6,13 +6,15 @@ import struct
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from restride._backends.contract import BUFFER_ALIGNMENT
+
 # Kernels number their blocks in 31 bits, so that they can divide by multiplying.
 MOST_ELEMENTS = 1 << 30
 
 
 def most_digits(has_table: bool) -> int:
     """As many as keep a kernel's arguments within 1024 bytes."""
-    return 20 if has_table else 32
+    return 19 if has_table else 32
 
 
 _OFFSETS = {count: struct.Struct(f"<{count}q") for count in (2, 4)}
@@ -50,6 +52,12 @@ class Region(NamedTuple):
     @property
     def size(self) -> int:
         return math.prod(axis.extent for axis in self.axes)
+
+    def crossing_axis(self) -> int | None:
+        """The axis along which the source is densest, unless that is the first."""
+        steps = [abs(axis.src_stride) for axis in self.axes]
+        denser = [i for i, step in enumerate(steps) if 0 < step < steps[0]]
+        return min(denser, key=steps.__getitem__, default=None)
 
     def cut(self, index: int, start: int, stop: int) -> "Region":
         axis = self.axes[index]
@@ -101,6 +109,9 @@ class Walk(NamedTuple):
     width: int = 1
     height: int = 1
     y: int | None = None
+    channel: Axis = NO_AXIS  # one more axis, which every block holds whole
+    lead: int = 0  # bytes from a block's first element in the source to where its loads start
+    spare: int = 0  # elements past the end of the first axis that also get blocks
 
     @property
     def sides(self) -> tuple[tuple[Axis, int], ...]:
@@ -109,7 +120,10 @@ class Walk(NamedTuple):
 
     @property
     def digits(self) -> list[Axis]:
-        steps = [Axis(-(-axis.extent // block), *axis.steps(block)) for axis, block in self.sides]
+        steps = [
+            Axis(-(-(axis.extent + spare) // block), *axis.steps(block))
+            for (axis, block), spare in zip(self.sides, (self.spare, 0), strict=True)
+        ]
         others = [axis for i, axis in enumerate(self.region.axes) if i not in (0, self.y)]
         return steps + [axis for axis in others if axis.extent > 1]
 
@@ -117,11 +131,20 @@ class Walk(NamedTuple):
     def blocks(self) -> int:
         return math.prod(digit.extent for digit in self.digits)
 
-    def pack(self, blocks_per_group: int, has_table: bool = False) -> bytes:
+    def span(self, src_size: int) -> tuple[int, int]:
+        """The start and size of the bytes around the source that a kernel may read."""
+        axes = (*self.region.axes, self.channel)
+        reaches = [(axis.extent - 1) * axis.src_stride for axis in axes]
+        start = self.region.src_offset + sum(min(reach, 0) for reach in reaches)
+        before = start % BUFFER_ALIGNMENT
+        return start - before, before + sum(map(abs, reaches)) + src_size
+
+    def pack(self, blocks_per_group: int, has_table: bool = False, src_size: int = 1) -> bytes:
         digits, operands = self.digits, 4 if has_table else 2
         entry = struct.Struct(f"<{operands}qII")
-        parts = [struct.pack(f"<{operands}q", *self.region[1:][:operands])]
-        for axis, block in self.sides:
+        starts = self.region._replace(src_offset=self.region.src_offset + self.lead)[1:]
+        parts = [struct.pack(f"<{operands + 2}q", *starts[:operands], *self.span(src_size))]
+        for axis, block in (*self.sides, (self.channel, self.channel.extent)):
             parts.append(entry.pack(*axis[1:][:operands], axis.extent, block))
         parts.append(struct.pack("<III4x", self.blocks, blocks_per_group, len(digits)))
         for extent, *strides in digits:

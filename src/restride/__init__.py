@@ -1,5 +1,8 @@
 """Move any array to another layout, dtype or framework, at the speed of memory."""
 
+import restride._core.startup as _startup  # noqa: F401
+
+# isort: split
 import importlib as _importlib
 import typing as _typing
 

@@ -229,7 +229,7 @@ def test_parts_of_one_file_may_not_overlap(make):
         (VOLUME[:1], {}, "make dst that shape"),
         (VOLUME, {"axes": (0, 1)}, "3-d"),
         (VOLUME, {"max_memory": 100}, "raise max_memory"),
-        (VOLUME, {"max_memory": "1GB"}, "number of bytes"),
+        (VOLUME, {"max_memory": "a lot"}, "number of bytes"),
         (VOLUME, {"max_memory": 0}, "number of bytes"),
         (VOLUME, {"progress": "yes"}, "True or False"),
         (VOLUME, {"rounding": "up"}, "rounding"),

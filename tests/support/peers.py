@@ -13,6 +13,7 @@ from collections import Counter
 import pytest
 
 PEERS = {
+    *("tifffile", "imagecodecs", "nibabel", "netCDF4", "tensorstore"),
     *("torch", "torchao", "torchvision", "transformers", "compressed_tensors", "huggingface_hub"),
     *("jax", "mlx", "numba", "onnx", "onnxruntime", "pyopencl", "cuda"),
     *("dask", "distributed", "pandas", "polars", "pyarrow", "xarray", "scipy", "PIL", "cv2"),

@@ -17,12 +17,13 @@ from restride._files.file import as_path
 from restride._files.filling import Loaded, fill, places_in
 from restride._files.formats import format_named, index, interface, npy, output_format
 from restride._files.formats.interface import Contents, Outline, Shard
+from restride._files.formats.names import split_input
 from restride._files.inspection import FileInfo, describe
 from restride._files.loading import load_arrays
 from restride._files.models import Weights, open_weights
 from restride._files.selection import Wishes, check_float, describe_unscaled, select
 from restride._files.sizes import as_size
-from restride._files.stores.sliced import store_of
+from restride._files.stores.opened import store_of
 from restride._files.stores.store import Store
 from restride._interop.frameworks.registry import Kind, check_kind
 from restride._interop.request import Request
@@ -140,8 +141,9 @@ def inspect(path: str | os.PathLike[str]) -> FileInfo:
     `arrays` gives the `shape`, `dtype`, `scheme` and `chunks` of each by its name, which is "" for
     the one array of a .npy file.
     """
+    file, name = split_input(as_path(path, "inspect"))
     with ExitStack() as files:
-        return describe(open_weights(as_path(path, "inspect"), files))
+        return describe(open_weights(file, files), name)
 
 
 def save(

@@ -9,7 +9,7 @@ import restride
 from restride._cli.terminal import refusing, tell
 from restride._core.dtypes import DType, as_dtype, may_be_infinite
 
-SUMMARY = "transpose and cast a .npy file, or convert a model, of any size"
+SUMMARY = "transpose, cast and rechunk an array, or convert a model, of any size"
 
 _MOST_TENSORS_NAMED = 10
 _MOST_ERRORS_NAMED = 5
@@ -17,6 +17,10 @@ _MOST_ERRORS_NAMED = 5
 _EXAMPLES = """\
 examples:
   restride convert hwc.npy chw.npy --axes 2,0,1 --dtype float32
+  restride convert stack.tif volume.zarr --axes 2,0,1 --chunks 64,64,64
+  restride convert scan.h5:entry/counts scan.npy --dtype float32 --scale 0.001
+  restride convert maps.nc:t2m series.zarr:t2m --chunks=-1,16,16 --max-memory 2GB
+  restride convert ct.raw ct.tif --input-shape=-1,512,512 --input-dtype '>i2'
   restride convert volume.npy volume.npy --order F --force
   restride convert bf16.npy f32.npy --input-dtype bfloat16 --dtype float32
   restride convert model.safetensors small.safetensors --dtype bfloat16
@@ -29,14 +33,16 @@ examples:
 def register(parser: argparse.ArgumentParser) -> None:
     parser.description = (
         "Write IN, transposed and cast, to OUT. The file may be larger than memory.\n"
-        "OUT appears only when it is complete. A checkpoint is a model's folder, .safetensors,\n"
-        "an index of shards, PyTorch's .bin, .pt or .pth, .gguf or .npz. There, --dtype casts\n"
-        "the floating tensors only."
+        "OUT appears only when it is complete.\n\n"
+        "An array is read from and written to .npy, Zarr, HDF5 or TIFF, and is also read from\n"
+        "NIfTI, netCDF, .npz or raw bytes. FILE:NAME is one of the arrays in a file.\n\n"
+        "A checkpoint is a model's folder, .safetensors, an index of shards, PyTorch's .bin,\n"
+        ".pt or .pth, .gguf or .npz. There, --dtype casts the floating tensors only."
     )
     parser.epilog = _EXAMPLES
     add = parser.add_argument
-    add("input", metavar="IN", type=_path, help="the file or model's folder to read")
-    add("output", metavar="OUT", type=_path, help="the file or folder to write")
+    add("input", metavar="IN", type=_path, help="the file, FILE:NAME or model's folder to read")
+    add("output", metavar="OUT", type=_path, help="the file, FILE:NAME or folder to write")
     add("--dtype", metavar="D", help="cast to D, such as float16 or bfloat16 (default: IN's)")
     add("--axes", metavar="2,0,1", type=_axes, help="new order of the axes, as in np.transpose")
     add(
@@ -56,9 +62,32 @@ def register(parser: argparse.ArgumentParser) -> None:
     add(
         "--input-dtype",
         metavar="D",
-        help="what IN holds, if that is bfloat16 or a float8 type, which .npy cannot name",
+        help="the dtype of raw bytes, or of a .npy file that holds bfloat16 or a float8 type",
     )
     add("--force", action="store_true", help="replace OUT if it exists")
+    add("--max-memory", metavar="SIZE", help="the most memory for the data (default: 512MiB)")
+    add = parser.add_argument_group("arrays").add_argument
+    add("--crop", metavar="10:20,:,::2", help="take this part of IN, before --axes")
+    add("--scale", metavar="X", help="multiply by X, such as 0.001 or 1/255, before the cast")
+    add("--shift", metavar="X", help="add X after --scale")
+    add(
+        "--chunks",
+        metavar="64,64,64",
+        help="chunks of a Zarr or HDF5 OUT; -1 is a whole axis (default: IN's)",
+    )
+    add("--shards", metavar="512,512,512", help="put the chunks of a Zarr OUT in shards")
+    add(
+        "--zarr-format",
+        type=int,
+        choices=(2, 3),
+        help="version of a Zarr OUT (default: IN's, or else 3)",
+    )
+    add("--input-shape", metavar="100,512,512", help="read IN as raw bytes of --input-dtype")
+    add(
+        "--temp-dir",
+        metavar="DIR",
+        help="where rechunking puts its temporary file (default: beside OUT)",
+    )
     add = parser.add_argument_group("checkpoints").add_argument
     add("--dequantize", action="store_true", help="apply the scales of quantised weights")
     add(
@@ -86,8 +115,18 @@ def register(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    names = ("force", "saturate", "axes", "order", "rounding", "input_dtype", "shard_size")
-    flags = {name: getattr(args, name) for name in (*names, "dequantize", "quantize")}
+    names: tuple[str, ...] = (
+        "force",
+        "saturate",
+        "axes",
+        "order",
+        "rounding",
+        "input_dtype",
+        "shard_size",
+    )
+    names += ("crop", "scale", "shift", "chunks", "shards", "zarr_format", "input_shape")
+    names += ("max_memory", "temp_dir", "dequantize", "quantize")
+    flags = {name: getattr(args, name) for name in names}
     flags |= {name: getattr(args, name) or () for name in ("keep", "only", "rename")}
     with refusing():
         report = restride.convert_file(
@@ -101,13 +140,13 @@ def run(args: argparse.Namespace) -> None:
         tell(f"restride convert: note: {note}")
     if report.errors:
         _tell_errors(report.errors, args.quantize)
-    if args.dtype is None and (report.overflows or report.underflows):  # the dtype was the model's
+    dtype = report._dtype if args.dtype is None else as_dtype(args.dtype, "--dtype")
+    if dtype is None and (report.overflows or report.underflows):  # the dtype was the model's
         _warn(
             Counter(report.overflows) + Counter(report.underflows),
             "do not fit the dtype in config.json; pass --dtype bf16",
         )
-    if args.dtype is not None:
-        dtype = as_dtype(args.dtype, "--dtype")
+    if dtype is not None:
         if report.overflows:
             _warn(report.overflows, _overflow(dtype, args.saturate))
         if report.underflows:

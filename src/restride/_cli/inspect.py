@@ -19,8 +19,13 @@ _WIDEST_VALUE = 80
 
 def register(parser: argparse.ArgumentParser) -> None:
     parser.description = "List what PATH holds. Only its headers are read."
-    parser.epilog = "examples:\n  restride inspect model/\n  restride inspect model.gguf --json\n"
-    parser.add_argument("path", metavar="PATH", help="a file, or a model's folder")
+    examples = ("scan.h5", "scan.h5:entry/counts", "model/", "model.gguf --json")
+    parser.epilog = "examples:\n" + "".join(f"  restride inspect {each}\n" for each in examples)
+    parser.add_argument(
+        "path",
+        metavar="PATH",
+        help="a file, FILE:NAME for one array and its attributes, or a model's folder",
+    )
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
 
@@ -36,17 +41,13 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _lines(info: "FileInfo") -> list[str]:
-    rows = [("Name", "Shape", "Dtype", "Scheme" * any(a.scheme for a in info.arrays.values()))]
+    rows: list[tuple[str, ...]] = [("Name", "Shape", "Dtype", "Scheme", "Chunks")]
     for name, array in info.arrays.items():
-        shape = " x ".join(map(str, array.shape)) or "scalar"
-        rows.append(
-            (
-                printable(name) or "-",
-                shape,
-                printable(str(array.dtype)),
-                printable(array.scheme or ""),
-            )
-        )
+        shape, chunks = (" x ".join(map(str, each or ())) for each in (array.shape, array.chunks))
+        cells = name or "-", shape or "scalar", str(array.dtype), array.scheme or "", chunks
+        rows.append(tuple(map(printable, cells)))
+    unused = [index for index in (3, 4) if not any(row[index] for row in rows[1:])]
+    rows = [tuple(cell for index, cell in enumerate(row) if index not in unused) for row in rows]
     widths = [min(max(map(len, column)), _WIDEST_VALUE) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     elements: Counter[str] = Counter()
@@ -59,10 +60,11 @@ def _lines(info: "FileInfo") -> list[str]:
         lines += ["", "Metadata"]
     for key, value in info.metadata.items():
         text = printable(str(value[:20] if isinstance(value, list) else value)[: _WIDEST_VALUE + 1])
+        is_cut = len(text) > _WIDEST_VALUE or (isinstance(value, list) and len(value) > 20)
         text = text if len(text) <= _WIDEST_VALUE else f"{text[: _WIDEST_VALUE - 3]}..."
         lines.append(
             f"  {printable(key)}: {text}"
-            + (f" ({len(value):,} items)" if isinstance(value, list) else "")
+            + (f" ({len(value):,} items)" if isinstance(value, list) and is_cut else "")
         )
     return lines
 

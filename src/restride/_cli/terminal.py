@@ -22,7 +22,7 @@ def refusing() -> Iterator[None]:
         if error.filename is not None and not reason.startswith("cannot "):
             reason = f"cannot read {error.filename}: {reason}"
         raise CommandError(reason if "; " in reason else f"{reason}; check the path") from error
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, ImportError) as error:
         raise CommandError(error) from error
 
 

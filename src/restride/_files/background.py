@@ -1,7 +1,17 @@
-"""One call on another thread."""
+"""One call on another thread, and work that several threads share."""
 
 import threading
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, suppress
+from typing import TypeVar
+
+from restride._core import _native
+
+T = TypeVar("T")
+
+_MOST_SHARERS = 16
+_BYTES_FOR_A_THREAD = 2**18
 
 from restride._core.locks import Lock
 
@@ -45,3 +55,35 @@ class Background:
                 self._error = error
             self._work = None
         self._done.set()
+
+
+def sharers() -> int:
+    return min(_native.threads(), _MOST_SHARERS)
+
+
+def share(work: Callable[[Iterator[T]], None], items: Iterable[T], nbytes: int) -> None:
+    """Calls `work` on several threads, the caller's among them. Each item goes to one of them."""
+    left = deque(items)
+
+    def take() -> Iterator[T]:
+        with suppress(IndexError):
+            while True:
+                yield left.popleft()
+
+    def run() -> None:
+        try:
+            work(take())
+        finally:
+            left.clear()  # a failure stops the others
+
+    count = min(sharers(), len(left), nbytes // _BYTES_FOR_A_THREAD)
+    helpers = [Background(run) for _ in range(count - 1)]
+    with ExitStack() as stack:
+        for helper in helpers:
+            stack.callback(helper.abandon)
+        stack.callback(left.clear)
+        for helper in helpers:
+            helper.start()
+        run()
+        for helper in helpers:
+            helper.wait()

@@ -125,6 +125,26 @@ def iter_blocks(shape: Sequence[int], extents: Sequence[int]) -> Iterator[Block]
     return itertools.product(*cuts)
 
 
+def chunks_meeting(block: Block, chunks: Sequence[int]) -> Iterator[Block]:
+    """The cells of a grid that a block meets, whole and in C order."""
+    cells = (
+        [slice(start, start + n) for start in range(part.start // n * n, part.stop, n)]
+        for part, n in zip(block, chunks, strict=True)
+    )
+    return itertools.product(*cells)
+
+
+def overlap(a: Block, b: Block) -> Block:
+    pairs = zip(a, b, strict=True)
+    return tuple([slice(max(x.start, y.start), min(x.stop, y.stop)) for x, y in pairs])
+
+
+def within(part: Block, block: Block) -> Block:
+    """Where a part lies in an array that holds the block."""
+    pairs = zip(part, block, strict=True)
+    return tuple([slice(x.start - y.start, x.stop - y.start) for x, y in pairs])
+
+
 def whole(shape: Sequence[int]) -> Block:
     return tuple(slice(0, n) for n in shape)
 

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from restride._core.dtypes import DType
 from restride._core.layout import Shape
+from restride._files.formats.labels import plain_attributes
+from restride._files.formats.names import choose
 from restride._files.models import Weights
 from restride._files.stores.quantized import Decoder
 
@@ -28,7 +30,8 @@ class FileInfo:
     arrays: dict[str, ArrayInfo]
 
 
-def describe(opened: list[Weights]) -> FileInfo:
+def describe(opened: list[Weights], only: str | None = None) -> FileInfo:
+    """The metadata of a single array has its attributes and the names of its axes."""
     arrays: dict[str, ArrayInfo] = {}
     metadata: dict[str, Any] = {}
     for weights in opened:
@@ -43,7 +46,15 @@ def describe(opened: list[Weights]) -> FileInfo:
             metadata |= {
                 key: value for key, value in (shard.metadata or {}).items() if key not in metadata
             }
-    return FileInfo(opened[0].contents.format, metadata, arrays)
+    contents = opened[0].contents
+    if only is not None or len(arrays) == 1:
+        owner = next((each for each in opened if (only or "").startswith(each.prefix)), opened[0])
+        name = choose(owner.contents, owner.path, only and only.removeprefix(owner.prefix))
+        labels, key = owner.contents.labels(name), owner.prefix + name
+        arrays = {key: arrays[key]}
+        metadata |= {"axis_names": list(labels.axes)} if labels.axes else {}
+        metadata |= plain_attributes(labels.attributes)
+    return FileInfo(contents.format, metadata, arrays)
 
 
 def _schemes(weights: Weights) -> dict[str, str | None]:

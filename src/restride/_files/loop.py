@@ -24,12 +24,15 @@ from restride._core.locks import Lock
 from restride._files.background import Background
 from restride._files.blocks import (
     Block,
-    choose_extents,
+    chunks_meeting,
     extents_of,
     iter_blocks,
+    overlap,
     piece_extents,
+    within,
 )
 from restride._files.copies import cast_into, decode_into, decodes_itself
+from restride._files.planning import Plan, Planner
 from restride._files.stores.dense import DenseFile
 from restride._files.stores.memory import InMemory
 from restride._files.stores.quantized import Decoder
@@ -54,6 +57,7 @@ class Copy(NamedTuple):
     axes: Sequence[int] | None = None
     cast: Cast = NO_CAST
     watcher: Watcher | None = None
+    plan: Plan | None = None  # for the stores as they lie, if the caller has made one
 
     @property
     def alters_values(self) -> bool:
@@ -71,6 +75,7 @@ class _Step(NamedTuple):
     copy: Copy
     block: Block
     writes_behind: bool = False
+    parts: Shape | None = None
 
 
 def copy_all(copies: Iterable[Copy], max_memory: int, progress: Progress | None = None) -> None:
@@ -79,7 +84,7 @@ def copy_all(copies: Iterable[Copy], max_memory: int, progress: Progress | None 
     in_blocks: list[Copy] = []
     for copy in copies:
         if copy.dst.nbytes:
-            copy = _untransposed(copy)
+            copy = untransposed(copy)
             (in_pieces if _goes_in_pieces(copy) else in_blocks).append(copy)
     small, large = (sum(copy.dst.nbytes for copy in some) for some in (in_pieces, in_blocks))
     loop = _Loop(small + large, progress)
@@ -158,18 +163,16 @@ class _Mover:
         self._writing: Background | None = None
         self._upload, self._uploaded_to = DONE, object()
 
-    def move(self, copy: Copy, block: Block, writes_behind: bool) -> None:
+    def move(self, copy: Copy, block: Block, writes_behind: bool, parts: Shape | None) -> None:
         if copy.sends_codes:
             return self._send_codes(copy, block)
-        dst, src, axes, cast, watcher = copy
+        dst, src, axes, cast, watcher, _ = copy
+        if parts is not None:
+            return self._write(dst, block, self._gather(copy, block, parts), writes_behind)
         result = dst.read(block) if isinstance(dst, InMemory) else None
         is_direct = isinstance(result, np.ndarray) and result.flags.c_contiguous
         self._incoming.offered = result if is_direct and not (axes or copy.alters_values) else None
-        if axes is None:
-            values = src.read(block, self._incoming)
-        else:
-            stored = tuple(block[axes.index(axis)] for axis in range(len(axes)))
-            values = src.read(stored, self._incoming).transpose(axes)
+        values = self._read(src, axes, block)
         if values is result:
             return
         if result is None and _is_ready(values, copy, writes_behind):
@@ -209,6 +212,27 @@ class _Mover:
         if self._writing is not None:
             self._writing.abandon()  # the caller is about to close its file
 
+    def _read(self, src: Store, axes: Sequence[int] | None, block: Block) -> Any:
+        if axes is None:
+            return src.read(block, self._incoming)
+        stored = tuple(block[axes.index(axis)] for axis in range(len(axes)))
+        return src.read(stored, self._incoming).transpose(axes)
+
+    def _gather(self, copy: Copy, block: Block, parts: Shape) -> NDArray[Any]:
+        """Reads and casts a block a part at a time, so that only the result is ever whole."""
+        self._incoming.offered = None
+        if copy.dst.keeps_blocks:
+            self._outgoing.release()
+        result = self._outgoing.array(extents_of(block), copy.dst.dtype)
+        for cell in chunks_meeting(block, parts):
+            part = overlap(cell, block)
+            values, place = self._read(copy.src, copy.axes, part), result[within(part, block)]
+            _cast(place, values, copy.src.name, copy.cast.part(part))
+            if copy.watcher is not None:
+                copy.watcher(part, values, place)
+            del values  # before the next part is read
+        return result
+
     def _write(self, dst: Store, block: Block, result: NDArray[Any], behind: bool) -> None:
         self._finish_writing()
         if behind and result.nbytes > _NOT_WORTH_A_THREAD:
@@ -224,9 +248,9 @@ class _Mover:
             self._writing = None
 
 
-def _untransposed(copy: Copy) -> Copy:
+def untransposed(copy: Copy) -> Copy:
     """The same copy between the stores as they lie. `axes` is None if no axis moves."""
-    dst, src, given, cast, watcher = copy
+    dst, src, given, cast, watcher, plan = copy
     axes = tuple(range(len(dst.shape)) if given is None else given)
     if isinstance(src, Transposed):
         axes = tuple([src.axes[axis] for axis in axes])
@@ -235,12 +259,13 @@ def _untransposed(copy: Copy) -> Copy:
         back = tuple(map(dst.axes.index, range(len(axes))))
         dst, axes = dst.base, tuple(axes[axis] for axis in back)
         cast = cast.transposed(back)
-    return Copy(dst, src, None if axes == tuple(sorted(axes)) else axes, cast, watcher)
+    return Copy(dst, src, None if axes == tuple(sorted(axes)) else axes, cast, watcher, plan)
 
 
 def _goes_in_pieces(copy: Copy) -> bool:
     is_read = not isinstance(copy.src, InMemory)  # else large blocks need no pass of their own
-    return is_read and copy.axes is None and copy.src.is_concurrent and copy.dst.is_concurrent
+    is_plain = copy.axes is None and copy.plan is None
+    return is_read and is_plain and copy.src.is_concurrent and copy.dst.is_concurrent
 
 
 def _pieces(copy: Copy, piece_bytes: int) -> Iterator[_Step]:
@@ -264,53 +289,17 @@ def _pieces(copy: Copy, piece_bytes: int) -> Iterator[_Step]:
 
 
 def _blocks(copy: Copy, max_memory: int, plans: dict[object, Shape]) -> Iterator[_Step]:
-    extents, writes_behind = _plan(copy, max_memory, plans)
-    # In the output's order, so that a page which two blocks share is still cached for both.
-    for block in iter_blocks(copy.dst.shape, extents):
-        yield _Step(copy, block, writes_behind)
-
-
-def _plan(copy: Copy, max_memory: int, plans: dict[object, Shape]) -> tuple[Shape, bool]:
-    """The shape of a block, and whether there is room to write one while reading another."""
-    dst, src, shape = copy.dst, copy.src, copy.dst.shape
+    dst, src, plan = copy.dst, copy.src, copy.plan
     if dst.is_indivisible or src.is_indivisible:
-        return shape, False
-    if copy.sends_codes:  # in whole chunks, so that no byte is sent twice
+        plan = Plan(dst.shape, False)
+    elif copy.sends_codes:  # in whole chunks, so that no byte is sent twice
         extents = piece_extents(src.shape, src.chunks or src.shape, max_memory // 4)
-        return tuple(extents[axis] for axis in copy.axes or range(len(shape))), False
-    read, written = src.side(copy.axes or range(len(shape))), dst.side(range(len(shape)))
-
-    def memory_for(extents: Sequence[int], results: int) -> int:
-        count = math.prod(extents)
-        blocks = count * (src.dtype.itemsize + results * dst.dtype.itemsize)
-        return blocks + src.workspace(count) + dst.workspace(count)
-
-    def choose(results: int) -> Shape:
-        return choose_extents(
-            shape, read, written, lambda block: memory_for(block, results) <= max_memory
-        )
-
-    may_overlap = src.is_thread_safe and dst.is_thread_safe and not isinstance(dst, InMemory)
-    if not (src.chunks or dst.chunks):
-        if memory_for(shape, 2) <= min(max_memory, 2**22):
-            return shape, may_overlap
-        key = shape, read, written, may_overlap
-        if key not in plans:  # a model has many tensors, and few shapes
-            plans[key] = choose(2 if may_overlap else 1)
-        return plans[key], may_overlap
-    smallest = written.smallest_block(shape)
-    if (needed := memory_for(smallest, 1)) > max_memory:
-        raise ValueError(
-            f"{src.name} has chunks {src.chunks} and the target {dst.chunks}, which take "
-            f"{needed:,} bytes to move, but the limit is {max_memory:,}; "
-            "raise max_memory, or use smaller chunks"
-        )
-    alone = choose(1)
-    if may_overlap and memory_for(smallest, 2) <= max_memory:
-        paired = choose(2)
-        if read.chunk_visits(shape, paired) <= read.chunk_visits(shape, alone):
-            return paired, True
-    return alone, False
+        plan = Plan(tuple(extents[axis] for axis in copy.axes or range(len(extents))), False)
+    elif plan is None:
+        plan = Planner(dst, src, copy.axes, max_memory).best(plans)
+    # In the output's order, so that a page which two blocks share is still cached for both.
+    for block in iter_blocks(dst.shape, plan.extents):
+        yield _Step(copy, block, plan.writes_behind, plan.parts)
 
 
 def _is_ready(values: Any, copy: Copy, writes_behind: bool) -> bool:

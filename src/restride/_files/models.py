@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from restride._files.file import InputFile
-from restride._files.formats import index, open_file
+from restride._files.formats import index, is_one_file, open_file
 from restride._files.formats.interface import Contents
 from restride._files.formats.json_text import parse_leniently
 from restride._files.quantization_config import QuantizationConfig, read_quantization
@@ -66,7 +66,7 @@ class Weights:
 
 
 def open_weights(path: str, files: ExitStack) -> list[Weights]:
-    if not os.path.isdir(path):
+    if is_one_file(path):
         return [Weights(path, open_file(path, files))]
     found = {}
     # Weights at the top of a pipeline are a copy of its components' for other programs.

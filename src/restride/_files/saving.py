@@ -14,8 +14,8 @@ from restride._files.loop import Copy, copy_all
 from restride._files.losses import Losses
 from restride._files.runs import runs_of
 from restride._files.stores.memory import InMemory
+from restride._files.stores.opened import store_of
 from restride._files.stores.packed import PackedFile
-from restride._files.stores.sliced import store_of
 from restride._files.stores.store import Store
 from restride._interop.frameworks.registry import framework_of
 from restride._interop.request import Request

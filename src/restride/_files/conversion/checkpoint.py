@@ -42,7 +42,7 @@ class Conversion:
     """Every refusal that the headers allow comes when this is made, before anything is written."""
 
     def __init__(self, weights: Weights, options: Options) -> None:
-        self.weights, self._options = weights, options
+        self.weights, self.options = weights, options
         keep, only = (
             read_patterns(getattr(options, n), n, "convert_file") for n in ("keep", "only")
         )
@@ -81,7 +81,7 @@ class Conversion:
                 "leave it out with --only"
             )
         names = dict(self.names)
-        if self._options.dequantize:  # a weight stays in the shard of its codes
+        if self.options.dequantize:  # a weight stays in the shard of its codes
             found = self.weights.scaled.weights.items()
             names |= {w.parts[0]: names.pop(name) for name, w in found if name in names}
         shards = []
@@ -90,7 +90,7 @@ class Conversion:
             if several:
                 members = [part for name in members for part in several.get(name, [name])]
             shards.append(Shard(members, _as_text(shard.metadata)))
-        return Outline(arrays, shards, self._options.shard_size, contents.fields)
+        return Outline(arrays, shards, self.options.shard_size, contents.fields)
 
     def create(self, written: Format, path: str, outline: Outline, drafts: Drafts) -> list[Copy]:
         assert written.create is not None
@@ -111,7 +111,7 @@ class Conversion:
 
     def add_config(self, config: dict[str, Any], folder: str, drafts: Drafts) -> bool:
         """Adds `config`, brought up to date, to a folder. False if nothing in it would change."""
-        options = self._options
+        options = self.options
         quantization = self._quantizer.config(self.names) if self._quantizer else None
         dtype = options.dtype if self._dtypes else None
         needed = self._quantizer.needed_dtype if self._quantizer else None
@@ -147,13 +147,13 @@ class Conversion:
         if self._quantizer is not None:
             report.errors |= self._quantizer.finish(self._parts)
             report.notes += self._quantizer.notes
-        if self._options.dequantize and (extras := self.weights.scaled.extras):
+        if self.options.dequantize and (extras := self.weights.scaled.extras):
             report.notes.append(
                 f"{len(extras):,} scales of activations, such as {shown(extras[0])}, were left out"
             )
         if (
-            self._options.rename
-            and not self._options.dequantize
+            self.options.rename
+            and not self.options.dequantize
             and self.weights.scaled.weights
             and self.weights.quantization.method
         ):
@@ -161,11 +161,11 @@ class Conversion:
                 "config.json's quantization_config still has the old names of layers; "
                 "rename those too"
             )
-        if self._options.dtype is not None:
+        if self.options.dtype is not None:
             report.notes += _note_uncast(self.arrays)
 
     def _check_quantized(self, unscaled: list[str]) -> None:
-        weights, options = self.weights, self._options
+        weights, options = self.weights, self.options
         if weights.contents.format == "gguf":
             for name, store in self.arrays.items():
                 if store.scheme and name not in self._dtypes:
@@ -198,6 +198,11 @@ class Conversion:
 def prepare(opened: Sequence[Weights], src: str, options: Options) -> list[Conversion]:
     if flag := options.first_given("axes", "order", "rounding", "input_dtype"):
         raise ValueError(f"{src} is a checkpoint, and {flag} is for .npy; leave it out")
+    if flag := options.first_given("crop", "scale", "shift", "chunks", "shards", "zarr_format"):
+        raise ValueError(
+            f"{src} is a checkpoint, and {flag} is for one array; "
+            f"leave it out, or pick a tensor with {src}:NAME"
+        )
     if meant := _NUMPY_COUNTS_BYTES.get(options.spelling or ""):
         raise ValueError(f"--dtype {options.spelling} could count bits or bytes; write {meant}")
     if options.dtype is not None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from restride._core.cast import Rounding
 from restride._core.dtypes import DType
@@ -18,12 +18,21 @@ class Options:
     spelling: str | None = None  # of the dtype, if it was given as text
     force: bool = False
     saturate: bool = False
-    max_memory: int = MAX_MEMORY
+    max_memory: int | None = None
+    temp_dir: str | None = None
     # For one array
     axes: Sequence[int] | None = None
     order: Literal["C", "F"] = "C"
     rounding: Rounding = "trunc"
     input_dtype: DType | None = None
+    input_spelling: str | None = None
+    input_shape: tuple[int, ...] | None = None
+    crop: tuple[slice | int, ...] | None = None
+    scale: Any = None
+    shift: Any = None
+    chunks: tuple[int, ...] | None = None
+    shards: tuple[int, ...] | None = None
+    zarr_format: int | None = None
     # For a checkpoint
     keep: Sequence[str] = ()
     only: Sequence[str] = ()
@@ -57,3 +66,4 @@ class Report:
     underflows: dict[str, int] = field(default_factory=dict)
     errors: dict[str, float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    _dtype: DType | None = field(default=None, init=False, repr=False, compare=False)  # one array's

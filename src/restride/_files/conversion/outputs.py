@@ -125,7 +125,7 @@ def _run(
     report: Report,
     progress: Progress | None,
 ) -> None:
-    copy_all(copies, MAX_MEMORY, progress)
+    copy_all(copies, min(conversions[0].options.max_memory or MAX_MEMORY, MAX_MEMORY), progress)
     for each in conversions:
         each.finish(report)
     drafts.commit()

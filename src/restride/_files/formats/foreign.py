@@ -12,10 +12,22 @@ _LOOKS = {
     rb"(?s).{,3}version https://git-lfs": "a Git LFS pointer; fetch the data with `git lfs pull`",
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|\?xml)": "a web page; download the file itself",
     rb"\x1f\x8b": "gzip-compressed; decompress it first",
-    rb"\x89HDF": "an HDF5 file; open it with h5py, and use copy_chunked",
+    rb"\x89HDF": "an HDF5 file; rename it",
+    rb"\x0e\x03\x13\x01": "an HDF4 file; convert it with h4toh5 first",
+    rb"(?s).{128}DICM": "a DICOM file; convert its series to NIfTI first, as with dcm2niix",
+    rb"GRIB": "a GRIB file; convert it to netCDF first, as with grib_to_netcdf",
+    rb"\x89PNG|\xff\xd8\xff": "a PNG or JPEG image; read it with Pillow, and use save",
 }
-_FOREIGN_SUFFIX = (
-    r"(?i)\.(json|npz|pth?|ckpt|bin|pkl|gguf|onnx|zarr|h5|hdf5|nc|nii|tiff?|mat|csv|gz|zip)$"
+# Any other name gets a .npy file or a checkpoint.
+_FOREIGN_SUFFIXES = (
+    "json npz pt pth ckpt bin pkl pickle joblib gguf onnx pb tflite keras "  # models
+    "nc nc4 cdf netcdf grib grib2 grb grb2 fits fit fts mat n5 raw rds sav "  # science
+    "nii hdr img dcm dicom nrrd nhdr mha mhd mgz mgh mnc mrc mrcs czi nd2 lif lsm ims svs "
+    "vtk vti vtu ply stl obj las laz segy sgy edf "
+    "png apng jpg jpeg jp2 jxl gif bmp webp avif heic exr ppm pgm pbm pfm tga ico psd dng svg pdf "
+    "wav flac mp3 ogg opus m4a aac aif aiff mp4 m4v avi mov mkv webm mpg mpeg "
+    "csv tsv txt xls xlsx ods parquet feather arrow orc avro db sqlite jsonl xml yaml yml html md "
+    "gz bz2 xz zst lz4 zip tar tgz 7z rar"
 )
 
 
@@ -30,8 +42,9 @@ def refuse_foreign(start: bytes, name: str, expected: str) -> None:
 
 def refuse_misleading_name(path: str) -> None:
     """Raises if an output's name promises what is not written here, as config.json would."""
-    if found := re.search(_FOREIGN_SUFFIX, path):
+    if found := re.search(rf"(?i)\.({_FOREIGN_SUFFIXES.replace(' ', '|')})$", path):
         raise ValueError(
             f"{path} would not hold what a {found[0]} file does; "
-            "end it in .npy, .safetensors or .safetensors.index.json"
+            "end it in .npy, .zarr, .h5 or .tif for an array, "
+            "and in .safetensors or .safetensors.index.json for a checkpoint"
         )

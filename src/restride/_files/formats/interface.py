@@ -1,17 +1,23 @@
 """What a format offers. Each is one file with a `FORMAT`, which `__init__.py` lists."""
 
+import errno
 import math
+import os
 import reprlib
+import shutil
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 from restride._core.dtypes import ENGINE_DTYPES, NARROW_DTYPES, DType
 from restride._core.layout import Shape
 from restride._core.views import MOST_AXES
 from restride._files.atomic import Drafts
 from restride._files.file import InputFile
+from restride._files.formats.labels import Labels
 from restride._files.stores.store import Store
 
 SHARD_BYTES = 5 * 10**9
@@ -40,6 +46,8 @@ class Contents:
     fields: dict[str, Any] = field(default_factory=dict)  # for its own writer, under its own name
     is_one_array: bool = False  # whose name is ""
     format: str = ""  # `open_file` fills it in
+    labels: Callable[[str], Labels] = lambda name: Labels()  # of an array, by its name
+    unopened: Collection[str] = ()  # the names of other arrays beside the one that was asked for
 
     def check_unchanged(self) -> None:
         for file in self.files:
@@ -57,6 +65,62 @@ class Outline:
     order: Literal["C", "F"] = "C"
 
 
+@dataclass
+class NewArray:
+    """One array that is to be written, as `name` in the file or the folder `path`."""
+
+    path: str
+    name: str | None
+    shape: Shape
+    dtype: DType
+    labels: Labels
+    force: bool
+    # The flags that only some formats take
+    order: Literal["C", "F"]
+    chunks: Shape | None
+    shards: Shape | None
+    zarr_format: int | None
+    # Of the source, for what a format may keep as it was
+    old_name: str
+    old_chunks: Shape | None  # in the new axes
+    moved: Callable[[Shape], Shape]  # takes lengths from the source's axes to the new ones
+    keeps_values: bool
+    fields: Mapping[str, Any]
+    notes: list[str]  # for the report
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def refuse(self, title: str, *flags: str) -> None:
+        """Raises if one of these was given. A format that refuses chunks has no names either."""
+        for flag in flags:
+            if getattr(self, flag) not in (None, "C"):
+                homes = {"order": ".npy", "chunks": ".zarr or .h5"}.get(flag, ".zarr")
+                raise ValueError(
+                    f"{self.path} is {title}, and --{flag.replace('_', '-')} is for {homes}; "
+                    "leave it out, or change the output's name"
+                )
+        if self.name and "chunks" in flags:
+            raise ValueError(f"{self.path} holds one array, with no name; leave out :{self.name}")
+
+    def check_dtype(self, title: str, kinds: str, instead: str = "float32") -> None:
+        dtype = self.dtype
+        is_long = dtype.type in (np.longdouble, np.clongdouble)
+        if (
+            dtype.kind not in kinds
+            or dtype.type.__module__ != "numpy"
+            or dtype.hasobject
+            or is_long
+        ):
+            raise TypeError(f"{title} cannot hold {dtype}; pass --dtype {instead}, or write .npy")
+
+    def leave_out(self, names: Collection[str], why: str) -> None:
+        if names:
+            what = f"the attribute{'s' * (len(names) > 1)} {listed(sorted(names))}"
+            self.labels.others.append(f"{what}, which {why}")
+
+
 class Format(NamedTuple):
     name: str
     suffix: str  # an expression for the end of a file's name
@@ -66,12 +130,35 @@ class Format(NamedTuple):
     # Writes the headers, and returns where each array goes, in the order that is best to write.
     create: Callable[[str, Outline, Drafts], dict[str, Store]] | None = None
     holds_one_array: bool = False
+    # Yields the place of one array, which appears if the block succeeds.
+    write: Callable[[NewArray], AbstractContextManager[Store]] | None = None
+    is_volume: bool = False  # its arrays are converted one at a time, with their labels
 
 
 def is_shape(shape: Sequence[object], itemsize: int) -> bool:
     """Whether an array can have the shape that a header claims."""
     lengths = [n for n in shape[:MOST_AXES] if type(n) is int and 0 <= n < 2**63]
     return len(lengths) == len(shape) and math.prod(n for n in (*lengths, itemsize) if n) < 2**63
+
+
+def listed(names: Collection[str], most: int = 20) -> str:
+    shown_names = [name[:200] for name in list(names)[:most]]
+    return ", ".join(shown_names) + f" and {len(names) - most:,} more" * (len(names) > most)
+
+
+def check_space(path: str, nbytes: int) -> None:
+    """For a file that a library writes, and whose space therefore cannot be reserved."""
+    if (free := shutil.disk_usage(os.path.dirname(path) or os.curdir).free) < nbytes:
+        raise OSError(errno.ENOSPC, f"it needs {nbytes:,} bytes, and the disk has {free:,} free")
+
+
+def refuse_to_delete(path: str, names: Collection[str]) -> None:
+    """`--force` replaces one array, and never a whole file of them."""
+    if len(names) > 1:
+        raise ValueError(
+            f"{path} holds {len(names):,} arrays ({listed(names, 4)}), which --force would delete; "
+            "add :NAME to the output to write one array into it, or delete it first"
+        )
 
 
 def damaged(name: str, why: str) -> ValueError:

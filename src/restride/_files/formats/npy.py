@@ -10,7 +10,8 @@ import os
 import re
 import reprlib
 import warnings
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -21,7 +22,7 @@ from restride._core.dtypes import DType
 from restride._files.atomic import Drafts
 from restride._files.file import File, InputFile
 from restride._files.formats.foreign import refuse_foreign
-from restride._files.formats.interface import Contents, Format, Outline, is_shape
+from restride._files.formats.interface import Contents, Format, NewArray, Outline, is_shape
 from restride._files.stores.dense import DenseFile
 from restride._files.stores.store import Store, Transposed
 
@@ -97,7 +98,25 @@ def create(path: str, outline: Outline, drafts: Drafts) -> dict[str, Store]:
     return {name: store_in(draft, len(prefix), header, dtype)}
 
 
-FORMAT = Format("npy", r"\.npy", lambda start: start.startswith(_MAGIC), read, create, True)
+@contextmanager
+def write(new: NewArray) -> Iterator[Store]:
+    new.refuse("a .npy file", "chunks", "shards", "zarr_format")
+    outline = Outline({"": (new.shape, new.dtype)}, fields=new.fields, order=new.order)
+    with Drafts(overwrite=new.force, is_derived=True) as drafts:
+        yield create(new.path, outline, drafts)[""]
+        drafts.commit()
+    if new.labels.axes:
+        names = ", ".join(name or "?" for name in new.labels.axes)
+        new.labels.others.append(f"the names of the axes ({names})")
+    new.leave_out(new.labels.attributes, ".npy has no place for")
+    if not can_name(dtype := new.dtype):
+        new.notes.append(
+            f".npy cannot name {dtype.name}, so {new.path} holds raw bytes; read it with "
+            f"np.load(...).view(ml_dtypes.{dtype.name}), or with --input-dtype {dtype.name}"
+        )
+
+
+FORMAT = Format("npy", r"\.npy", lambda start: start.startswith(_MAGIC), read, create, True, write)
 
 
 def reinterpreted(contents: Contents, dtype: DType) -> Store:
@@ -129,7 +148,8 @@ def is_raw(dtype: np.dtype[Any]) -> bool:
 def descr_of(dtype: np.dtype[Any]) -> Any:
     """A spelling that np.load accepts: raw bytes, if the format cannot name `dtype`."""
     if can_name(dtype):
-        return np.lib.format.dtype_to_descr(dtype)
+        with warnings.catch_warnings(action="ignore"):  # of the metadata that h5py gives a dtype
+            return np.lib.format.dtype_to_descr(dtype)
     return f"{dtype.str[0]}V{dtype.itemsize}"
 
 

@@ -1,15 +1,15 @@
 """Whether one store that a caller has opened can be copied into another."""
 
-import mmap
 import os
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from restride._core.overlap import may_overlap, may_overlap_itself
+from restride._files.stores.maps import place_in_file
 from restride._files.stores.memory import InMemory
 from restride._files.stores.sliced import Sliced, library_of
+from restride._files.stores.store import Store
 from restride._interop.ndarray import as_ndarray
 
 _NAME = "copy_chunked"
@@ -21,13 +21,17 @@ def check_is_open(x: Any, name: str) -> None:
             f"{_NAME}: {name} is a path; open it first, as with zarr.open_array, h5py.File "
             "or np.load(..., mmap_mode='r+')"
         )
-    if library_of(x) in ("zarr", "h5py") and hasattr(x, "keys"):
+    library = library_of(x)
+    if library == "nibabel" and hasattr(x, "dataobj"):
+        raise TypeError(f"{_NAME}: {name} is an image; pass its voxels, as {name}.dataobj")
+    is_group = hasattr(x, "variables") if library in ("netCDF4", "xarray") else hasattr(x, "keys")
+    if library in ("zarr", "h5py", "netCDF4", "xarray") and is_group:
         raise TypeError(
             f"{_NAME}: {name} is a group of arrays; pass one of them, as {name}['name']"
         )
 
 
-def check_stores(dst: InMemory | Sliced, src: InMemory | Sliced, axes: tuple[int, ...]) -> None:
+def check_stores(dst: InMemory | Sliced, src: Store, axes: tuple[int, ...]) -> None:
     for store in (dst, src):
         if store.dtype.hasobject or store.dtype.shape:
             raise TypeError(
@@ -43,10 +47,13 @@ def check_stores(dst: InMemory | Sliced, src: InMemory | Sliced, axes: tuple[int
     if _is_read_only(dst):
         raise ValueError(f"{dst.name} is read-only; open it for writing, as with mode 'r+'")
     if isinstance(dst, Sliced):
-        if dst.library == "dask" or not hasattr(dst.array, "__setitem__"):
+        # A lazy one takes assignments, into a private copy.
+        is_lazy = dst.library == "xarray" and not getattr(dst.array, "_in_memory", False)
+        if is_lazy or dst.library == "dask" or not hasattr(dst.array, "__setitem__"):
             raise TypeError(
-                f"{dst.name} is a {type(dst.array).__name__}, which stores nothing that is "
-                "assigned to it; pass a memory map, a Zarr array or an h5py dataset"
+                f"{dst.name} is a {'lazy ' * is_lazy}{type(dst.array).__name__}, which stores "
+                "nothing that is assigned to it; pass a memory map, a Zarr array, an h5py dataset "
+                "or a netCDF4 variable"
             )
     elif dst.is_on_host and may_overlap_itself(
         dst.array.shape, dst.array.strides, dst.dtype.itemsize
@@ -63,11 +70,13 @@ def _is_read_only(store: InMemory | Sliced) -> bool:
         return bool(not array.flags.writeable if isinstance(array, np.ndarray) else array.readonly)
     if store.library == "h5py":
         return bool(array.file.mode == "r")
+    if store.library == "tensorstore":
+        return not array.writable
     return getattr(array, "read_only", False) is True
 
 
 def is_in_place(
-    dst: Any, src: Any, target: InMemory | Sliced, source: InMemory | Sliced, axes: tuple[int, ...]
+    dst: Any, src: Any, target: InMemory | Sliced, source: Store, axes: tuple[int, ...]
 ) -> bool:
     """Whether each element is copied onto itself. Any other overlap is refused."""
     if isinstance(target, InMemory) and isinstance(source, InMemory):
@@ -98,39 +107,44 @@ def _distance_if_shared(dst: Any, src: Any, target: InMemory, source: InMemory) 
     if may_overlap(a, b):
         return int(a.ctypes.data - b.ctypes.data)
     # Two maps of one file have different addresses.
-    (file, shift), (other_file, other_shift) = _place_in_file(dst), _place_in_file(src)
-    if file is None or file != other_file:
+    here = place_in_file(a, dst)
+    if (
+        not (here and here.is_shared and (there := place_in_file(b, src)))
+        or here.file != there.file
+    ):
         return None
     (low, high), (other_low, other_high) = map(np.lib.array_utils.byte_bounds, (a, b))
-    if high + shift <= other_low + other_shift or other_high + other_shift <= low + shift:
+    shift = here.shift - there.shift
+    if high + shift <= other_low or other_high <= low + shift:
         return None
-    return int(a.ctypes.data + shift - b.ctypes.data - other_shift)
+    return int(a.ctypes.data + shift - b.ctypes.data)
 
 
-def _place_in_file(x: Any) -> tuple[object, int]:
-    """Which file a memory map shows, and what turns its addresses into offsets there."""
-    while isinstance(x, np.ndarray) and not isinstance(x.base, mmap.mmap):
-        x = x.base
-    if isinstance(x, np.memmap) and x.filename:
-        with suppress(OSError):  # it has been deleted
-            status = os.stat(x.filename)
-            return (status.st_dev, status.st_ino), x.offset - x.ctypes.data
-    return None, 0
-
-
-def _is_same_store(dst: InMemory | Sliced, src: InMemory | Sliced) -> bool:
-    if not (isinstance(dst, Sliced) and isinstance(src, Sliced)) or dst.library != src.library:
+def is_mapped(x: Any, store: Store) -> bool:
+    if not (isinstance(store, InMemory) and store.is_on_host):
         return False
-    a, b = dst.array, src.array
-    if dst.library == "h5py":
-        return bool(a.id == getattr(b, "id", None))
-    if dst.library == "zarr":
-        return _place_of_zarr(a) == _place_of_zarr(b)
-    return a is b
+    place = place_in_file(as_ndarray(store.array, store.name, writes=False), x)
+    return place is not None and place.is_shared
 
 
-def _place_of_zarr(array: Any) -> object:
-    store = array.store
-    if hasattr(store, "root"):
-        return os.path.realpath(os.path.join(store.root, array.path))
-    return getattr(store, "path", None) or id(store), array.path
+def _is_same_store(dst: Store, src: Store) -> bool:
+    if not (isinstance(dst, Sliced) and isinstance(src, Sliced)):
+        return False
+    return dst.array is src.array or _home_of(dst) == _home_of(src)
+
+
+def _home_of(store: Sliced) -> object:
+    """Equal for two handles of one array."""
+    array = store.array
+    if store.library == "h5py":
+        return getattr(array, "id", id(array))
+    if store.library == "netCDF4":
+        group = array.group()
+        return os.path.realpath(group.filepath()), group.path, array.name
+    if store.library == "zarr":
+        if hasattr(array.store, "root"):
+            return os.path.realpath(os.path.join(array.store.root, array.path))
+        return getattr(array.store, "path", None) or id(array.store), array.path
+    if store.library == "tensorstore" and array.kvstore and array.kvstore.url.startswith("file:"):
+        return os.path.realpath(array.kvstore.path)
+    return id(array)

@@ -18,11 +18,16 @@ _LONG_RUN_BYTES = 2**16
 class DenseFile(Store):
     """The array that starts `offset` bytes into a file."""
 
+    is_paged = is_self_contained = True
     _flushed = 0
 
     def __init__(self, file: File, offset: int, shape: Shape, dtype: DType) -> None:
         self.file, self.name, self.offset = file, file.name, offset
         self.shape, self.dtype, self.is_concurrent = shape, dtype, file.is_seekable
+
+    @property
+    def is_sequential(self) -> bool:  # type: ignore[override]
+        return not self.file.is_seekable
 
     def flat(self) -> "DenseFile":
         return DenseFile(self.file, self.offset, (math.prod(self.shape),), self.dtype)
@@ -30,13 +35,13 @@ class DenseFile(Store):
     def read(self, block: Block, scratch: Scratch) -> NDArray[Any]:
         values = scratch.array(extents_of(block), self.dtype)
         if values.nbytes:
-            self.file.read_runs(self._starts(block), _bytes_of(values))
+            self.file.read_runs(self._starts(block), bytes_of(values))
         return values
 
     def write(self, block: Block, values: NDArray[Any]) -> None:
         """Fastest when the blocks come in C order."""
         starts = self._starts(block)
-        self.file.write_runs(starts, _bytes_of(values))
+        self.file.write_runs(starts, bytes_of(values))
         if len(starts) == 1 and not self.file.awaits_disk:
             return
         # Starting the disk on what is final shortens the flush at the end.
@@ -64,6 +69,6 @@ class DenseFile(Store):
         return list(starts.tolist())
 
 
-def _bytes_of(values: NDArray[Any]) -> memoryview:
+def bytes_of(values: NDArray[Any]) -> memoryview:
     # Python's buffer protocol has no format for dates or for bfloat16.
     return values.reshape(-1).view(np.uint8).data

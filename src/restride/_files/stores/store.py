@@ -51,6 +51,10 @@ class Store:
     chunks: Shape | None = None  # the shape of what is best moved whole
     scheme: str | None = None  # how the values are quantised where they are stored
     is_thread_safe = True  # one store may be written while another is read
+    is_self_contained = False  # even while one is read that is not thread-safe
+    is_sequential = False  # to go back, it has to read from its start again
+    is_paged = False  # it lies in a file, so a short run costs a whole page
+    knows_dtype = True  # or else `read` may return another
     is_concurrent = False  # small blocks are cheap, and several threads may move them at once
     is_indivisible = False  # its only block is all of it
     keeps_blocks = False  # it may hold on to the memory that `write` gives it

@@ -1,0 +1,40 @@
+"""The libraries that read and write other people's formats. Each is an extra."""
+
+import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+def library(module: str, extra: str, path: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise missing(module, extra, path, error) from error
+
+
+def missing(module: str, extra: str, path: str, error: Exception | None = None) -> ImportError:
+    is_absent = error is None or getattr(error, "name", None) == module
+    why = "is not installed" if is_absent else f"does not import ({error})"
+    return ModuleNotFoundError(
+        f"{path} needs {module}, which {why}; run pip install 'restride[{extra}]'", name=module
+    )
+
+
+@contextmanager
+def reading(path: str) -> Iterator[None]:
+    """Around a library's work on a file. A damaged one makes it raise errors of every class."""
+    try:
+        yield
+    except (MemoryError, ImportError):
+        raise
+    except Exception as error:
+        if str(error).startswith(path) and "; " in str(error):  # it is explained already
+            raise
+        if isinstance(error, OSError) and (error.errno or 0) > 0:
+            error.filename = path
+            raise
+        reason = " ".join(str(error).split())[:200] or type(error).__name__
+        raise ValueError(
+            f"{path} is cut short or damaged ({reason}); copy or download it again"
+        ) from error

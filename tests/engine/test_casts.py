@@ -6,7 +6,6 @@ import ml_dtypes
 import numpy as np
 import pytest
 from support.oracle import (
-    EXACT,
     all_values,
     assert_same_values,
     expected_cast,
@@ -25,7 +24,7 @@ SMALL_FLOATS = [dtype for dtype in ENGINE_DTYPES if is_float(dtype) and dtype.it
 
 def boundaries_of(target):
     """Magnitudes at which the result of a cast to `target` changes."""
-    powers = EXACT(2) ** np.arange(-160, 130)
+    powers = 2.0 ** np.arange(-160, 130)
     common = [powers, powers - 1, powers - 0.5, np.arange(0, 300, 0.5), [0, 1e-320, 1e300, np.inf]]
     if target in SMALL_FLOATS:
         return np.concatenate([*common, *magnitudes_and_midpoints(target)])
@@ -36,9 +35,25 @@ def boundaries_of(target):
     rng = np.random.default_rng(0)
     for bits in (23, 52):
         steps = np.concatenate([[0, 1, 2**bits - 2, 2**bits - 1], rng.integers(2**bits, size=12)])
-        common.append(np.outer(powers, 1 + (steps.astype(EXACT) + 0.5) / 2**bits).ravel())
+        common.append(np.outer(powers, 1 + (steps + 0.5) / 2**bits).ravel())
     subnormal_ties = (np.arange(100) + 0.5) * 2.0**-149
     return np.concatenate([*common, subnormal_ties])
+
+
+def wide_boundaries():
+    """Those that float64 cannot hold: the ends of binades, and its own ties."""
+    steps = [
+        0,
+        1,
+        2**52 - 2,
+        2**52 - 1,
+        *np.random.default_rng(0).integers(2**52, size=12).tolist(),
+    ]
+    found = [2**power - 1 for power in range(53, 65)]
+    found += [
+        2**power + (2 * step + 1) * 2 ** (power - 53) for power in range(53, 64) for step in steps
+    ]
+    return [*found, *(-value for value in found)]
 
 
 def samples(source, target):
@@ -58,7 +73,8 @@ def samples(source, target):
             neighbours = [np.nextafter(edges, source.type(way)) for way in (-np.inf, np.inf)]
             return np.concatenate([edges, *neighbours, noise, np.array([np.nan], source)])
         limits = np.iinfo(source)
-        edges = np.unique(np.clip(edges, EXACT(limits.min), EXACT(limits.max)).astype(source))
+        whole = {*map(int, np.unique(np.trunc(edges.clip(-1e20, 1e20)))), *wide_boundaries()}
+        edges = np.array(sorted({min(max(n, limits.min), limits.max) for n in whole}), source)
         return np.concatenate([edges, edges - 1, edges + 1, noise])
 
 

@@ -5,9 +5,6 @@ import functools
 import ml_dtypes
 import numpy as np
 
-# Wide enough to hold every source value exactly, on x86-64 and on aarch64 Linux.
-EXACT = np.longdouble
-
 NIBBLE_INTEGERS = (np.dtype("int4"), np.dtype("uint4"))
 E2M1, E8M0 = np.dtype("float4_e2m1fn"), np.dtype("float8_e8m0fnu")
 
@@ -92,17 +89,37 @@ def _to_integer(array, dtype, saturate, rounding):
             np.isnan(array), 0, (np.rint if rounding == "nearest" else np.trunc)(array)
         )
     limits = ml_dtypes.iinfo(dtype)
-    clamped = np.clip(array.astype(EXACT), EXACT(limits.min), EXACT(limits.max))
+    if array.dtype.kind == "f":
+        # The largest integer may not be a float64, but the power of two after it is.
+        array = array.astype("float64")
+        is_too_high = array >= float(limits.max + 1)
+        inside = np.where(is_too_high, 0, np.maximum(array, float(limits.min)))
+        whole = np.dtype("int8") if dtype in NIBBLE_INTEGERS else dtype
+        clamped = np.where(is_too_high, whole.type(limits.max), inside.astype(whole))
+    else:
+        own = np.iinfo(array.dtype)
+        clamped = np.clip(array, max(limits.min, own.min), min(limits.max, own.max))
     return (clamped.astype("int8") if dtype in NIBBLE_INTEGERS else clamped).astype(dtype)
+
+
+def _rounded_to_odd(array):
+    """As float64. Bits that do not fit leave a trace, so a narrower float still rounds once."""
+    if array.dtype.kind == "f" or array.itemsize < 8:
+        return array.astype("float64")
+    magnitude = np.abs(array).astype("uint64")  # the lowest int64 too
+    low = magnitude % np.uint64(2048)
+    odd = (magnitude - low) | np.where(low == 0, np.uint64(0), np.uint64(2048))
+    return np.where(magnitude < 2**53, magnitude, odd).astype("float64") * np.sign(array)
 
 
 def _to_float(array, dtype, saturate):
     largest = float(ml_dtypes.finfo(dtype).max)
     if dtype.itemsize >= 4:
-        result = array.astype(dtype)
+        is_narrowed = array.dtype.kind != "f" and dtype.itemsize == 4
+        result = (_rounded_to_odd(array) if is_narrowed else array).astype(dtype)
         return np.clip(result, -largest, largest) if saturate else result
     # ml_dtypes rounds wide sources twice, so find the nearest value by searching.
-    exact = array.astype(EXACT) if array.dtype.kind != "f" else array.astype("float64")
+    exact = _rounded_to_odd(array)
     values, midpoints = magnitudes_and_midpoints(dtype)
     below = np.searchsorted(midpoints, np.abs(exact), "left")
     above = np.searchsorted(midpoints, np.abs(exact), "right")

@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 
 import pytest
 from support import cuda
@@ -21,6 +22,14 @@ def pytest_configure(config):
     cuda.is_real = config.getoption("--gpu")
     # A shell's background job ignores Ctrl-C, and so would the processes that tests interrupt.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_modifyitems(config, items):
+    own = {"linux": {"linux", "posix"}, "win32": {"windows"}}.get(sys.platform, {"posix"})
+    others = {"linux", "posix", "windows"} - own
+    left_out = {item for item in items if any(map(item.get_closest_marker, others))}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_collection_finish(session):

@@ -9,9 +9,9 @@ namespace restride {
 
 using Size = std::ptrdiff_t;
 
-constexpr Size kLine = 64;  // bytes in a cache line
+constexpr Size kLine = 64;  // bytes in the smallest cache line; this machine's are in `Tuning`
 
-constexpr Size kPage = 4096;  // in the smallest page
+constexpr Size kPage = 4096;  // in the smallest page, likewise
 
 // In the order of ENGINE_DTYPES in _core/dtypes.py.
 enum class Scalar : int {

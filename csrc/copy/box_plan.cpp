@@ -84,7 +84,7 @@ class BoxPlanner {
   // A narrowing cast mostly reads, and a kernel wants a vector's worth of source for each run.
   Size short_dst_run() const {
     const Size run = tuning_.short_dst_run / (unit_.src > unit_.dst ? 2 : 1);
-    return std::max({run, kLine, kWidestVector * unit_.dst / unit_.src});
+    return std::max({run, tuning_.line, kWidestVector * unit_.dst / unit_.src});
   }
 
   void consider_streaming() {
@@ -273,13 +273,14 @@ class BoxPlanner {
   // Where all runs start at the same place in a line, tiles can store whole lines.
   void align_tiles(Size dst_offset) {
     TileAxis& fastest = axes_[0];
-    if (fastest.is_whole() || fastest.block * unit_.dst % kLine || fastest.dst != unit_.dst) return;
+    const Size line = tuning_.line;
+    if (fastest.is_whole() || fastest.block * unit_.dst % line || fastest.dst != unit_.dst) return;
     if (plan_.method == Method::Shuffle && !plan_.cell.empty()) return;  // cells must be whole
     for (int i = 1; i < axes_.size(); ++i) {
-      if (axes_[i].dst % kLine) return;
+      if (axes_[i].dst % line) return;
     }
-    for (Size shift = 0; shift < std::min(kLine, fastest.block); ++shift) {
-      if (shift * unit_.dst % kLine == dst_offset) {
+    for (Size shift = 0; shift < std::min(line, fastest.block); ++shift) {
+      if (shift * unit_.dst % line == dst_offset) {
         fastest.shortfall = shift;
         return;
       }

@@ -10,13 +10,13 @@
 #include "copy/run_boxes.h"
 #include "copy/run_matrix.h"
 #include "memory/host_pool.h"
-#include "platform/processor.h"
+#include "platform/system.h"
 #include "platform/thread_pool.h"
 
 namespace restride {
 
 int usable_threads(const Settings& settings) {
-  return settings.follows_affinity ? std::min(settings.threads, available_cpus())
+  return settings.follows_affinity ? std::min(settings.threads, os::available_cpus())
                                    : settings.threads;
 }
 

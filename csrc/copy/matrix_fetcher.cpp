@@ -59,7 +59,7 @@ bool MatrixFetcher::may_read_in_place(const Tile& tile) const {
   if (excess >= task_.src + (plan_.src_end - plan_.origin.src) - highest) return false;
   for (Size i = 0; i < (plan_.is_one_run ? 1 : tile.rows); ++i) {
     const auto last = reinterpret_cast<std::uintptr_t>(highest - i * std::abs(pitch));
-    if (Size(last % kPage) + excess >= kPage) return false;
+    if (Size(last & (task_.tuning.page - 1)) + excess >= task_.tuning.page) return false;
   }
   return true;
 }

@@ -14,7 +14,7 @@ constexpr Size kLargestBand = 16384;  // bytes; it shares the first-level cache 
 Size lowest_bit(Size value) { return value & -value; }
 
 // Units that make whole lines.
-Size granule_of(Size unit) { return kLine / std::min(kLine, lowest_bit(unit)); }
+Size granule_of(Size unit, Size line) { return line / std::min(line, lowest_bit(unit)); }
 
 // Tiles of about that size. None is a sliver, and all but the first and last have whole granules.
 Cuts cut(Size extent, Size wanted, Size granule, Size shift) {
@@ -111,19 +111,20 @@ class MatrixPlanner {
   }
 
   // Whether every run starts at the same place in a line.
-  bool keeps_place_in_line(Size Axis::* stride, const SmallVector<Axis>& others) const {
-    const auto is_whole = [&](const Axis& axis) { return axis.*stride % kLine == 0; };
+  bool keeps_place_in_line(Size Axis::* stride, const SmallVector<Axis>& others,
+                           Size line = kLine) const {
+    const auto is_whole = [&](const Axis& axis) { return axis.*stride % line == 0; };
     return std::all_of(others.begin(), others.end(), is_whole) &&
            std::all_of(rest_.begin(), rest_.end(), is_whole);
   }
 
   // Units from `address` to a line, if that is the same for every run.
-  Size shift_to_line(std::uintptr_t address, Size Axis::* stride,
-                     const SmallVector<Axis>& others) const {
+  Size shift_to_line(std::uintptr_t address, Size Axis::* stride, const SmallVector<Axis>& others,
+                     Size line) const {
     const Size step = stride == &Axis::dst ? unit_.dst : plan_.columns[0].src;
-    if (!keeps_place_in_line(stride, others)) return 0;
-    for (Size shift = 0; shift < granule_of(step); ++shift) {
-      if ((address + shift * step) % kLine == 0) return shift;
+    if (!keeps_place_in_line(stride, others, line)) return 0;
+    for (Size shift = 0; shift < granule_of(step, line); ++shift) {
+      if ((address + shift * step) % line == 0) return shift;
     }
     return 0;
   }
@@ -160,8 +161,11 @@ class MatrixPlanner {
     if (can_merge() && least_tile <= 2 * tuning_.largest_tile) rows = height_;
 
     rows = std::min({rows, height_, kLargestBand / (least_band() * std::max(unit, unit_.dst))});
-    plan_.row_cuts = cut(height_, rows, std::max(granule_of(unit_.dst), plan_.side),
-                         shift_to_line(dst, &Axis::dst, plan_.columns));
+    // Tiles, and so threads, share no line of the destination.
+    const Size line =
+        keeps_place_in_line(&Axis::dst, plan_.columns, tuning_.line) ? tuning_.line : kLine;
+    plan_.row_cuts = cut(height_, rows, std::max(granule_of(unit_.dst, line), plan_.side),
+                         shift_to_line(dst, &Axis::dst, plan_.columns, line));
     plan_.is_merged = can_merge() && plan_.row_cuts.count == 1;
   }
 
@@ -177,7 +181,7 @@ class MatrixPlanner {
     if (can_be_one_run() && width_ <= 2 * fitting) columns = width_;
     if (!plan_.is_merged) columns = std::min(columns, kMostColumns);
     plan_.column_cuts = cut(width_, std::max<Size>(columns, 1), plan_.block,
-                            shift_to_line(src, &Axis::src, plan_.rows));
+                            shift_to_line(src, &Axis::src, plan_.rows, kLine));
     plan_.is_one_run = can_be_one_run() && plan_.column_cuts.count == 1;
   }
 

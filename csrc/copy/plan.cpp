@@ -136,15 +136,16 @@ class PlanCache {
 
 PlanCache* const cache = new PlanCache;  // never destroyed: threads may copy during exit
 
-Size offset_in_line(const char* address) {
-  return reinterpret_cast<std::uintptr_t>(address) % kLine;
+Size offset_in_line(const char* address, const Tuning& tuning) {
+  return reinterpret_cast<std::uintptr_t>(address) & (tuning.line - 1);
 }
 
 }  // namespace
 
 std::shared_ptr<const Plan> plan_for(const Layout& layout, const char* dst, const char* src,
                                      const Kernels& kernels, const Tuning& tuning) {
-  const Request request{layout, offset_in_line(dst), offset_in_line(src), kernels, tuning};
+  const Request request{layout, offset_in_line(dst, tuning), offset_in_line(src, tuning), kernels,
+                        tuning};
   std::vector<Size> key = request.key();
   if (auto known = cache->find(key)) return known;
   auto plan = std::make_shared<const Plan>(request.plan());

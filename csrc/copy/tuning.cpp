@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "platform/processor.h"
+#include "platform/system.h"
 
 namespace restride {
 
@@ -60,9 +61,11 @@ const Kernels* find_kernels(std::string_view name) {
 
 Tuning detect_tuning() {
   const Processor processor = detect_processor();
-  const Size reported = processor.second_level_cache;
+  const Size reported = os::second_level_cache_size();
   const Size cache = reported ? std::clamp(reported, 256 * KiB, 2 * MiB) : 1 * MiB;
   Tuning tuning;
+  tuning.line = Size(os::cache_line_size()) > kLine ? 2 * kLine : kLine;
+  tuning.page = os::page_size();
   tuning.small_copy = 192 * KiB;
   tuning.piece = 16 * KiB;
   tuning.cached_copy = cache;
@@ -76,7 +79,7 @@ Tuning detect_tuning() {
   tuning.short_dst_run = 256;
   tuning.aliased_dst_run = 512;
   tuning.transpose_share = 33;
-  tuning.band = processor.has_slow_streaming_stores || !kStreamsSingleLines ? 0 : kLine;
+  tuning.band = processor.has_slow_streaming_stores || !kStreamsSingleLines ? 0 : tuning.line;
   tuning.strip = 4 * KiB;
   tuning.prefetch_lead = 2 * KiB;
   tuning.streams_long_runs = !processor.has_slow_streaming_stores;

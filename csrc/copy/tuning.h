@@ -15,6 +15,7 @@ const Kernels* find_kernels(std::string_view name);
 
 // All sizes are in bytes.
 struct Tuning {
+  Size line, page;      // as the system gives them
   Size small_copy;      // up to here plain loops beat planning
   Size piece;           // and work on this much at a time
   Size cached_copy;     // up to here both sides may be in the core's own cache already
@@ -38,6 +39,8 @@ struct TuningField {
   Size Tuning::* value;
 };
 inline constexpr TuningField kTuningFields[] = {
+    {"line", &Tuning::line},
+    {"page", &Tuning::page},
     {"small_copy", &Tuning::small_copy},
     {"piece", &Tuning::piece},
     {"cached_copy", &Tuning::cached_copy},

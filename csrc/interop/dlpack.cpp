@@ -1,6 +1,4 @@
 // DLPack capsules, in and out. _interop/protocols/dlpack.py decides what may be exported.
-#include <unistd.h>
-
 #include <algorithm>
 #include <cstdarg>
 #include <cstdlib>
@@ -8,6 +6,7 @@
 
 #include "interop/dlpack_abi.h"
 #include "interop/tensor.h"
+#include "platform/system.h"
 
 namespace restride::interop {
 namespace {
@@ -32,7 +31,7 @@ bool is_python_exiting() {
 struct SleepIfUnwound {
   bool has_returned = false;
   ~SleepIfUnwound() {
-    while (!has_returned) pause();
+    if (!has_returned) os::sleep_forever();
   }
 };
 

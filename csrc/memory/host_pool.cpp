@@ -1,8 +1,5 @@
 #include "memory/host_pool.h"
 
-#include <pthread.h>
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <cstdint>
 #include <cstdlib>
@@ -14,6 +11,7 @@
 
 #include "memory/block_cache.h"
 #include "memory/pages.h"
+#include "platform/system.h"
 
 namespace restride::host_pool {
 namespace {
@@ -110,7 +108,7 @@ class Pool {
     bool is_untouched;
   };
 
-  static void unmap(const Cache::Block& block) { munmap(block.memory, block.bytes); }
+  static void unmap(const Cache::Block& block) { pages::unmap(block.memory, block.bytes); }
 
   std::optional<Cache::Block> map(size_t bytes, Contents contents) {
     if (const auto outgrown = cache_.take_outgrown(bytes)) unmap(*outgrown);
@@ -151,7 +149,7 @@ class Pool {
 Pool* const pool = [] {
   const auto unlock = [] { pool->mutex.unlock(); };
   Pool* created = new Pool;
-  pthread_atfork([] { pool->mutex.lock(); }, unlock, unlock);
+  os::at_fork([] { pool->mutex.lock(); }, unlock, unlock);
   return created;
 }();
 

@@ -8,8 +8,10 @@ namespace restride::pages {
 constexpr std::size_t kHuge = 2 << 20;
 std::size_t size() noexcept;
 
-// Zeroed, and on huge pages from kHuge. `bytes` is a multiple of `size()`. Null on failure.
+// Zeroed, and on huge pages from kHuge where there are any. `bytes` is a multiple of `size()`.
+// Null on failure.
 char* map(std::size_t bytes) noexcept;
+void unmap(char* data, std::size_t bytes) noexcept;
 // Gives the whole pages in the range back to the system. They stay mapped, but lose their contents.
 void drop(char* data, std::size_t bytes) noexcept;
 // Takes the page faults of a first write to the range now, all in one, where the system can.

@@ -1,7 +1,5 @@
 #include "memory/replay.h"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <atomic>
 #include <cstdlib>
@@ -11,10 +9,7 @@
 
 #include "memory/host_pool.h"
 #include "memory/pages.h"
-
-#ifdef __GLIBC__
-#include <malloc.h>
-#endif
+#include "platform/system.h"
 
 namespace restride::replay {
 
@@ -40,10 +35,8 @@ Tally& tally_of_pooled(Counts& counts, const Slot* slot) {
 }
 
 // The step has run on the heap so far, which would keep that memory beside the arena.
-void trim_heap_for([[maybe_unused]] size_t arena_bytes) {
-#ifdef __GLIBC__
-  if (arena_bytes >= pages::kHuge) malloc_trim(0);
-#endif
+void trim_heap_for(size_t arena_bytes) {
+  if (arena_bytes >= pages::kHuge) os::trim_heap();
 }
 
 // These let the hooks pass without the lock while there is nothing to do.
@@ -163,8 +156,8 @@ class Registry {
   };
 
   Registry() {
-    pthread_atfork([] { get().mutex.lock(); }, [] { get().mutex.unlock(); },
-                   [] { get().resume_in_child(); });
+    os::at_fork([] { get().mutex.lock(); }, [] { get().mutex.unlock(); },
+                [] { get().resume_in_child(); });
   }
 
   // Every session ends: a worker process never leaves the block that it was forked in. Blocks stay

@@ -1,16 +1,14 @@
 #include "platform/thread_pool.h"
 
-#include <pthread.h>
-#include <signal.h>
-
 #include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
-#include <system_error>
 #include <thread>
 #include <vector>
+
+#include "platform/system.h"
 
 namespace restride {
 namespace {
@@ -57,24 +55,12 @@ class ThreadPool {
   }
 
   void start_workers(int wanted) {
-    if (workers_ >= wanted) return;
-    // Workers inherit this mask, so that signals such as Ctrl-C go to Python's threads.
-    sigset_t blocked, previous;
-    sigfillset(&blocked);
-    for (int fault : {SIGSEGV, SIGBUS, SIGILL, SIGFPE}) sigdelset(&blocked, fault);
-    pthread_sigmask(SIG_SETMASK, &blocked, &previous);
-    try {
-      for (; workers_ < wanted; ++workers_) std::thread([this] { serve(); }).detach();
-    } catch (const std::exception&) {
-      // The system has no more threads to give. Those that exist do all the work.
-    }
-    pthread_sigmask(SIG_SETMASK, &previous, nullptr);
+    const auto serve = [](void* pool) { static_cast<ThreadPool*>(pool)->serve(); };
+    // If the system has no more threads to give, those that exist do all the work.
+    while (workers_ < wanted && os::start_worker(serve, this)) ++workers_;
   }
 
   void serve() {
-#ifdef __linux__
-    pthread_setname_np(pthread_self(), "restride");
-#endif
     for (;;) {
       spin_briefly_until([&] { return has_jobs_.load(); });
       std::unique_lock lock(mutex_);
@@ -100,7 +86,7 @@ class ThreadPool {
 // Never destroyed: workers outlive main(). A forked child has none of them, and perhaps a locked
 // mutex, so it abandons its parent's pool.
 ThreadPool* pool = [] {
-  pthread_atfork(nullptr, nullptr, [] { pool = new ThreadPool; });
+  os::at_fork(nullptr, nullptr, [] { pool = new ThreadPool; });
   return new ThreadPool;
 }();
 

@@ -8,7 +8,7 @@ find_package(Threads REQUIRED)
 
 set(csrc ${CMAKE_CURRENT_LIST_DIR}/../../csrc)
 file(GLOB memory_sources CONFIGURE_DEPENDS ${csrc}/memory/*.cpp)
-add_executable(replay_stress replay_stress.cpp ${memory_sources})
+add_executable(replay_stress replay_stress.cpp ${memory_sources} ${csrc}/platform/posix.cpp)
 target_include_directories(replay_stress PRIVATE ${csrc})
 target_compile_options(replay_stress PRIVATE -O1 -g -Wall -Wextra -Werror)
 target_link_libraries(replay_stress PRIVATE Threads::Threads)

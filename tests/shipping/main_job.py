@@ -40,7 +40,7 @@ with tempfile.TemporaryDirectory() as name:
 
     plan.save(folder / "plan.csv")
     command("plan", folder / "plan.csv", "-o", folder / "again.csv", "--html", folder / "plan.html")
-    assert "</html>" in (folder / "plan.html").read_text()
+    assert "</html>" in (folder / "plan.html").read_text("utf-8")
 
 assert rs.__version__ in command("info")
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import fcntl
 import platform
 import subprocess
 from pathlib import Path
@@ -17,9 +16,8 @@ from support.system import require_program
 
 ROOT = Path(__file__).parents[2]
 # qemu has no AVX-512.
-FOREIGN, FOREIGN_ISAS = (
-    ("aarch64", ["neon"]) if platform.machine() == "x86_64" else ("x86_64", ["baseline", "avx2"])
-)
+_IS_X86 = platform.machine() in ("x86_64", "AMD64")
+FOREIGN, FOREIGN_ISAS = ("aarch64", ["neon"]) if _IS_X86 else ("x86_64", ["baseline", "avx2"])
 
 
 @contextlib.contextmanager
@@ -103,6 +101,8 @@ def start_emulated(program, isa):
 
 
 def _build(program):
+    import fcntl
+
     package = f"g++-{FOREIGN.replace('_', '-')}-linux-gnu"
     compiler = require_program(f"{FOREIGN}-linux-gnu-g++", package)
     cmake = require_program("cmake", "cmake")

@@ -3,11 +3,20 @@
 import ctypes
 import math
 import mmap
+import sys
 
 import numpy as np
 
-_libc = ctypes.CDLL(None)
 _EXTENTS = (1, 2, 2, 3, 3, 4, 5, 7, 8, 12, 16, 17, 31, 32, 48, 64, 65, 100, 128, 257, 512, 1030)
+
+
+def _forbid(pages):
+    span = ctypes.c_void_p(pages.ctypes.data), ctypes.c_size_t(pages.size)
+    if sys.platform == "win32":
+        no_access, before = 1, ctypes.c_ulong()
+        assert ctypes.windll.kernel32.VirtualProtect(*span, no_access, ctypes.byref(before))
+    else:
+        assert ctypes.CDLL(None).mprotect(*span, 0) == 0
 
 
 class Arena:
@@ -15,7 +24,7 @@ class Arena:
         page = mmap.PAGESIZE
         memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), "uint8")
         for guard in (memory[:page], memory[-page:]):
-            assert _libc.mprotect(ctypes.c_void_p(guard.ctypes.data), ctypes.c_size_t(page), 0) == 0
+            _forbid(guard)
         self.memory = memory[page:-page]
 
     def place(self, rng, shape, strides, dtype, margin=0):

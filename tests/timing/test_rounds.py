@@ -96,11 +96,8 @@ def test_setup_and_eviction_come_before_every_call_and_are_not_timed(clock, monk
     assert (timing.wall, timing.batch, timing.cold) == (approx(1e-6), 1, True)
 
 
-def test_eviction_reads_twice_the_largest_cache(monkeypatch, tmp_path):
-    for index, size in enumerate(["48K\n", "2048K\n"]):
-        (tmp_path / f"index{index}").mkdir()
-        (tmp_path / f"index{index}/size").write_text(size)
-    monkeypatch.setattr(caches, "_CPU", tmp_path)
+def test_eviction_reads_twice_the_largest_cache(monkeypatch):
+    monkeypatch.setattr(caches._platform, "largest_cache", lambda: 2 * 2**20)
     touched = []
     monkeypatch.setattr(caches, "copyto", lambda dst, src: touched.append(dst.nbytes + src.nbytes))
     rs.timeit(lambda: None, cold=True, warmup=0, rounds=1)

@@ -2,7 +2,6 @@
 
 import atexit
 import functools
-import os
 import warnings
 from collections import deque
 from collections.abc import Callable, Hashable
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from restride import _platform
 from restride._backends import kernels
 from restride._backends.backlog import Backlogs
 from restride._backends.contract import (
@@ -58,7 +58,7 @@ def _shut_threads_out() -> None:
     _allocating.acquire()
 
 
-os.register_at_fork(after_in_child=lambda: atexit.unregister(_shut_threads_out))
+_platform.at_fork(after_in_child=lambda: atexit.unregister(_shut_threads_out))
 
 
 def discover() -> list[Listing]:

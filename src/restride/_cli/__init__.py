@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import signal
 import sys
@@ -13,9 +14,11 @@ from types import FrameType
 from typing import NoReturn
 
 import restride
+from restride import _platform
 from restride._cli.terminal import CommandError, tell
 
 _COMMANDS = ("convert", "inspect", "bench", "time", "plan", "info")
+_KILLED_BY_SIGPIPE = 128 + 13
 
 
 class _Parser(argparse.ArgumentParser):
@@ -33,6 +36,9 @@ class _Stopped(BaseException):
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command and returns its exit status."""
+    # A name in the output may be beyond its encoding, which is a small one in a pipe on Windows.
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = _run(argv)
         if sys.stdout:
@@ -41,8 +47,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         # Python flushes once more at exit, and would complain again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        if isinstance(error, BrokenPipeError):
-            return 128 + signal.SIGPIPE
+        if _platform.is_closed_pipe(error):
+            return _KILLED_BY_SIGPIPE
         tell(f"restride: cannot write the output: {error.strerror}; send it somewhere else")
         return 1
 
@@ -106,7 +112,7 @@ def _stopping_on_signals() -> Iterator[None]:
 
     previous = {}
     if threading.current_thread() is threading.main_thread():
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        for number in _platform.STOPPING_SIGNALS:
             if signal.getsignal(number) is not signal.SIG_IGN:  # as nohup leaves SIGHUP
                 previous[number] = signal.signal(number, stop)
     try:

@@ -8,8 +8,9 @@ import stat
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
+from restride import _platform
 from restride._files.background import Background
-from restride._files.file import OPEN_FILES, File, spare_descriptors
+from restride._files.file import File, names_folder
 from restride._files.links import leads_into_cache
 
 _UNSUPPORTED = (errno.EPERM, errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
@@ -38,20 +39,27 @@ class Draft(File):
     def write(self, data: bytes) -> None:
         """Writes a header, or all of a small file."""
         with self.opened() as fd, open(fd, "wb", closefd=False) as file:
+            file.seek(0)
             file.write(data)
 
     def flush(self, *, waits_for_disk: bool) -> None:
         with self.opened() as fd:
             if self.old:
-                _inherit_permissions(fd, self.old)
+                _platform.inherit_permissions(fd, self.hidden, self.old, self.target)
             if waits_for_disk:
                 with _if_supported():
-                    os.fsync(fd)  # or a power cut could keep the new name and lose the data
+                    # Or a power cut could keep the new name and lose the data.
+                    _platform.wait_for_disk(fd)
             else:
                 os.close(os.dup(fd))  # a network file system reports failed writes at a close
 
+    def close(self) -> None:
+        fd, self.fd = self.fd, None
+        if fd is not None:
+            os.close(fd)
+
     def _reopen(self) -> int:
-        return os.open(self.hidden, os.O_WRONLY)
+        return _platform.open_descriptor(self.hidden, os.O_WRONLY)
 
 
 class Drafts(ExitStack):
@@ -75,6 +83,7 @@ class Drafts(ExitStack):
     ) -> None:
         super().__init__()
         self.overwrite, self.is_derived, self.new_folder = overwrite, is_derived, new_folder
+        _platform.check_name(new_folder or "")
         self.obsolete: list[str] = []  # to delete once the new files stand, unless they are new
         self._follows_links = follows_links
         self._folders: list[str] = []  # to make, parents first
@@ -89,6 +98,7 @@ class Drafts(ExitStack):
             and path not in self._folders
             and not os.path.isdir(path)
         ):
+            _platform.check_name(path)
             self.make_folder(os.path.dirname(path))
             self._folders.append(path)
 
@@ -116,28 +126,32 @@ class Drafts(ExitStack):
         draft.overwrite = overwrite
         draft.awaits_disk = old is not None or not self.is_derived
         if len(self._drafts) == _FEW_FILES:
-            self._most_open += spare_descriptors() * 3 // 4
+            self._most_open += _platform.spare_descriptors() * 3 // 4
         stays_open = not is_named and len(self._drafts) < self._most_open
         self._drafts.append(draft)
         # Registered first, so that an interrupt can never fall between creation and this.
         self.callback(_remove, draft.hidden)
+        self.callback(draft.close)
         # Private until it has the old file's permissions, which may be narrower than the umask's.
         mode = 0o600 if old else 0o666
-        with ExitStack() as briefly:
-            try:
-                fd = _open_unnamed(folder or os.curdir, mode) if stays_open else None
-                draft.is_unnamed = fd is not None
-                fd = _create(draft.hidden, mode) if fd is None else fd
-                (self if stays_open else briefly).callback(os.close, fd)
-                _reserve(fd, size)
-            except OSError as error:
-                error.filename = path
-                raise
-        draft.fd = fd if stays_open else None
+        try:
+            draft.fd = _platform.open_unnamed(folder or os.curdir, mode) if stays_open else None
+            draft.is_unnamed = draft.fd is not None
+            if draft.fd is None:
+                draft.fd = _create(draft.hidden, mode)
+            _reserve(draft.fd, size)
+        except OSError as error:
+            error.filename = path
+            raise
+        if not stays_open:
+            draft.close()
         return draft
 
     def commit(self) -> None:
-        replaces = any(each.overwrite and os.path.lexists(each.target) for each in self._drafts)
+        """Close any input that is to be replaced first, or Windows refuses."""
+        replaced = [draft.target for draft in self._drafts if draft.overwrite]
+        _platform.check_replaceable([*replaced, *self.obsolete])
+        replaces = any(map(os.path.lexists, replaced))
         for draft in self._drafts:
             draft.flush(waits_for_disk=replaces or bool(self.obsolete) or not self.is_derived)
         if len(self._drafts) == 1 and self.new_folder is None:
@@ -151,13 +165,14 @@ class Drafts(ExitStack):
     def _publish(self) -> None:
         for draft in self._drafts:
             if draft.is_unnamed and draft.fd is not None:
-                _give_name(draft.fd, draft.hidden)
+                _platform.give_name(draft.fd, draft.hidden)
+            draft.close()  # Windows renames no open file
         if self.new_folder is None:
             self._publish_files()
         else:
             self._publish_folder(self.new_folder)
-        new = {os.path.normpath(draft.target) for draft in self._drafts}
-        obsolete = [path for path in self.obsolete if os.path.normpath(path) not in new]
+        new = {_identity(draft.target) for draft in self._drafts if self.obsolete}
+        obsolete = [path for path in self.obsolete if _identity(path) not in new]
         for path in (*obsolete, *(draft.spare for draft in self._drafts if draft.spare)):
             with suppress(OSError):
                 os.unlink(path)
@@ -198,12 +213,21 @@ def hidden_name(folder: str) -> str:
     return os.path.join(folder, f".restride-{secrets.token_hex(8)}.part")
 
 
+def _identity(path: str) -> object:
+    """The same for two spellings of one name, where the file system ignores case or accents."""
+    with suppress(OSError):
+        if (status := os.lstat(path)).st_ino:
+            return status.st_dev, status.st_ino
+    return os.path.normpath(path).casefold()
+
+
 def _file_to_replace(path: str, overwrite: bool) -> os.stat_result | None:
+    _platform.check_name(path)
     try:
         old = os.stat(path)
     except FileNotFoundError:
         old = None
-    if path.endswith(os.sep) or (old and stat.S_ISDIR(old.st_mode)):
+    if names_folder(path) or (old and stat.S_ISDIR(old.st_mode)):
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
     if old and not stat.S_ISREG(old.st_mode):
         raise ValueError(f"{path} is a pipe or a device; name a regular file as the output")
@@ -212,45 +236,17 @@ def _file_to_replace(path: str, overwrite: bool) -> os.stat_result | None:
     return old
 
 
-def _open_unnamed(folder: str, mode: int) -> int | None:
-    """A file that even SIGKILL cannot leave behind, where the system has such files."""
-    if hasattr(os, "O_TMPFILE") and os.path.isdir(OPEN_FILES):
-        # A failure that is not about O_TMPFILE shows again when the named file is made.
-        with suppress(OSError):
-            return os.open(folder, os.O_TMPFILE | os.O_WRONLY, mode)
-    return None
-
-
-def _give_name(fd: int, path: str) -> None:
-    # Python follows the link in /proc only when it is given a folder's descriptor.
-    open_files = os.open(OPEN_FILES, os.O_RDONLY)
-    try:
-        os.link(str(fd), path, src_dir_fd=open_files)
-    finally:
-        os.close(open_files)
-
-
 def _create(path: str, mode: int) -> int:
-    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
-
-
-def _inherit_permissions(fd: int, old: os.stat_result) -> None:
-    # One at a time: members may set the group, only root the owner, and FAT has none of them.
-    with suppress(OSError):
-        os.fchown(fd, -1, old.st_gid)
-    with suppress(OSError):
-        os.fchmod(fd, old.st_mode & 0o777)
-    with suppress(OSError):
-        os.fchown(fd, old.st_uid, -1)
+    return _platform.open_descriptor(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
 
 
 def _reserve(fd: int, size: int) -> None:
     """Finds a full disk before any work, and keeps scattered writes from fragmenting the file."""
-    if size and hasattr(os, "posix_fallocate"):
+    if size:
         with _if_supported():
-            os.posix_fallocate(fd, 0, size)
+            _platform.reserve(fd, size)
     with _if_supported():  # otherwise the writes make it grow
-        os.ftruncate(fd, size)
+        _platform.resize(fd, size)
 
 
 @contextmanager
@@ -264,7 +260,7 @@ def _if_supported() -> Iterator[None]:
 
 def _rename(old: str, new: str) -> None:
     try:
-        os.replace(old, new)
+        _platform.replace(old, new)
     except OSError as error:
         if error.errno not in _UNSUPPORTED:
             raise

@@ -5,12 +5,15 @@ that shrinks would be a SIGBUS instead of an error.
 """
 
 import os
-import resource
 import stat
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from typing import BinaryIO
 
-OPEN_FILES = "/proc/self/fd"
+import numpy as np
+from numpy.typing import NDArray
+
+from restride import _platform
 
 
 class File:
@@ -42,11 +45,11 @@ class File:
         length = len(memory) // len(starts)
         with self.opened() as fd:
             if len(starts) > 1:  # queues them all at the disk: read-ahead cannot foresee them
-                _advise(fd, "POSIX_FADV_WILLNEED", starts, length)
+                _platform.start_reading(fd, starts, length)
             for index, start in enumerate(starts):
                 rest = memory[index * length : (index + 1) * length]
                 while rest:
-                    if not (count := os.preadv(fd, [rest], start)):
+                    if not (count := _platform.read_at(fd, rest, start)):
                         raise ValueError(
                             f"{self.name} shrank while it was read; wait for its writer to finish"
                         )
@@ -58,12 +61,12 @@ class File:
             for index, start in enumerate(starts):
                 rest = memory[index * length : (index + 1) * length]
                 while rest:
-                    count = os.pwrite(fd, rest, start)
+                    count = _platform.write_at(fd, rest, start)
                     rest, start = rest[count:], start + count
 
     def start_flush(self, starts: Sequence[int], length: int) -> None:
         with self.opened() as fd:
-            _advise(fd, "POSIX_FADV_DONTNEED", starts, length)
+            _platform.start_writing(fd, starts, length)
 
     def _reopen(self) -> int:
         raise NotImplementedError
@@ -73,13 +76,17 @@ class InputFile(File):
     """A regular file, which closes at the end of a `with` block. `start` is its first bytes."""
 
     def __init__(self, path: str) -> None:
-        self.stream = open(path, "rb", opener=_without_waiting)  # noqa: SIM115
-        super().__init__(path, self.stream.fileno())
+        self.stream: BinaryIO = open(path, "rb", opener=_platform.open_descriptor)  # noqa: SIM115
+        self._twin: BinaryIO = self.stream
+        super().__init__(path, None)
         try:
             self.status = os.fstat(self.stream.fileno())
             if not stat.S_ISREG(self.status.st_mode):
                 raise ValueError(f"{path} is a pipe or a device; save the input to a file first")
-            self.size, self.start = self.status.st_size, os.pread(self.stream.fileno(), 512, 0)
+            self._twin = _platform.twin_of(self.stream)
+            self.fd, start = self._twin.fileno(), memoryview(bytearray(512))
+            self.size = self.status.st_size
+            self.start = bytes(start[: _platform.read_at(self.fd, start, 0)])
         except BaseException:
             self.close()
             raise
@@ -94,13 +101,19 @@ class InputFile(File):
         """Gives up `stream` and the descriptor. Runs can still be read."""
         self.fd = None
         self.stream.close()
+        self._twin.close()
+
+    def map(self) -> NDArray[np.uint8]:
+        """All its bytes. A page that is written becomes a copy, so the file never changes."""
+        with self.opened() as fd:
+            return _platform.map_private(fd, self.size)
 
     def check_unchanged(self) -> None:
         self._check(os.stat(self.name) if self.fd is None else os.fstat(self.fd))
 
     def _reopen(self) -> int:
         self.check_unchanged()
-        return _without_waiting(self.name, os.O_RDONLY)
+        return _platform.open_descriptor(self.name, os.O_RDONLY)
 
     def _check(self, now: os.stat_result) -> None:
         before = self.status
@@ -110,14 +123,9 @@ class InputFile(File):
             )
 
 
-def spare_descriptors() -> int:
-    """How many more files this process may open."""
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    limit = 2**20 if limit == resource.RLIM_INFINITY else limit
-    try:
-        return limit - len(os.listdir(OPEN_FILES))
-    except OSError:
-        return limit // 4
+def names_folder(path: str) -> bool:
+    """Whether it ends in a separator, of which Windows has two."""
+    return path.endswith((os.sep, os.altsep or os.sep))
 
 
 def as_path(path: object, operation: str, name: str = "path") -> str:
@@ -127,15 +135,3 @@ def as_path(path: object, operation: str, name: str = "path") -> str:
             "pass a str or a Path"
         )
     return os.fsdecode(path)
-
-
-def _without_waiting(path: str, flags: int) -> int:
-    """Opening a named pipe would wait for its writer."""
-    return os.open(path, flags | os.O_NONBLOCK)
-
-
-def _advise(fd: int, advice: str, starts: Sequence[int], length: int) -> None:
-    if hasattr(os, advice):
-        with suppress(OSError):  # only a hint
-            for start in starts:
-                os.posix_fadvise(fd, start, length, getattr(os, advice))

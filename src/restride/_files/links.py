@@ -9,6 +9,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from restride import _platform
+
 _MOST_HOPS = 40
 _STORES_OF_FILES = ("blobs", "objects", "files")  # Hugging Face's, git-annex's and DVC's
 
@@ -41,7 +43,7 @@ def _hops(path: str) -> Iterator[Path]:
         yield (hop := Path(os.path.realpath(folder), name))
         if not os.path.islink(hop):
             return
-        path = os.path.join(hop.parent, os.readlink(hop))
+        path = os.path.join(hop.parent, _platform.read_link(str(hop)))
 
 
 def _repository_of(path: Path, *folders: str) -> Path | None:

@@ -13,7 +13,6 @@ from restride._files.copies import as_kind, converted, new_array, views_of
 from restride._files.file import File, InputFile
 from restride._files.formats.interface import shown
 from restride._files.loop import Copy, copy_all
-from restride._files.mapping import map_file
 from restride._files.runs import SMALL_BYTES, runs_of
 from restride._files.stores.dense import DenseFile
 from restride._files.stores.memory import InMemory
@@ -98,7 +97,7 @@ def _map(stores: Mapping[str, Store], framework: Framework) -> dict[str, Any]:
             if store.file not in maps:
                 if len(maps) == _MOST_MAPS or not isinstance(store.file, InputFile):
                     continue
-                pages = map_file(store.file)
+                pages = store.file.map()
                 maps[store.file] = pages, views_of(pages, framework)
             pages, small_view = maps[store.file]
             if 0 < store.nbytes < SMALL_BYTES:

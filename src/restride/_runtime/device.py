@@ -1,10 +1,10 @@
 """Devices: where memory is. Listing them opens none."""
 
-import os
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias, cast
 
+from restride import _platform
 from restride._backends import registry
 from restride._backends.contract import Backend, DriverError, Listing, UnavailableError
 from restride._backends.cpu import HOST
@@ -221,4 +221,4 @@ def _after_fork() -> None:
             device._context = None
 
 
-os.register_at_fork(after_in_child=_after_fork)
+_platform.at_fork(after_in_child=_after_fork)

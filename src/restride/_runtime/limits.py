@@ -4,6 +4,8 @@ import math
 import os
 from collections.abc import Iterator
 
+from restride import _platform
+
 
 def cpu_limit(root: str = "/") -> int:
     """The machine's CPUs, or the container's quota rounded up. Affinity is checked per call."""
@@ -19,7 +21,7 @@ def cpu_limit(root: str = "/") -> int:
 
 def memory_limit(root: str = "/") -> int:
     """The machine's memory in bytes, or the container's if that is less."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    limits = [_platform.physical_memory()]
     for group in _control_groups("memory", root):
         limits += _numbers(group, "memory.max") + _numbers(group, "memory.limit_in_bytes")
     return min(limits)

@@ -14,12 +14,12 @@ Neither relies on the GIL. Both follow these rules:
 
 import functools
 import gc
-import os
 import threading
 import time
 from collections.abc import Callable, Collection
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
+from restride import _platform
 from restride._core import _native
 from restride._core._native import TensorBase
 from restride._core.locks import RLock
@@ -85,8 +85,8 @@ def shut_other_threads_out() -> None:
     _last_thread = threading.get_ident()
 
 
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release)
-os.register_at_fork(after_in_child=_lock.release)
+_platform.at_fork(before=_lock.acquire, after_in_parent=_lock.release)
+_platform.at_fork(after_in_child=_lock.release)
 
 # Turns
 

@@ -2,7 +2,6 @@
 
 import atexit
 import ctypes
-import os
 import warnings
 import weakref
 from collections import deque
@@ -11,6 +10,7 @@ from contextlib import suppress
 from itertools import starmap
 from typing import Any, Protocol
 
+from restride import _platform
 from restride._backends.contract import DriverError, Fence, Queue, Queues
 from restride._backends.cpu import HOST
 from restride._runtime import locking
@@ -333,4 +333,4 @@ def _after_fork() -> None:
             storage.pending.write = _fail_at_fork(Event(), "cpu")
 
 
-os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
+_platform.at_fork(before=_before_fork, after_in_child=_after_fork)

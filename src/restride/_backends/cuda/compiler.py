@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from restride import _platform
 from restride._backends.contract import DriverError
 from restride._backends.cuda.driver import INSTALL, cu, nvrtc
 
@@ -80,14 +81,15 @@ def _check(result: tuple[Any, ...]) -> Any:
 
 
 def _folder() -> Path:
-    base = Path(os.environ.get("XDG_CACHE_HOME", ""))
-    return (base if base.is_absolute() else Path.home() / ".cache") / "restride" / "cuda"
+    if not os.path.isabs(caches := _platform.user_caches()):
+        raise FileNotFoundError("there is no home folder")
+    return Path(caches, "restride", "cuda")
 
 
 def _read(key: str) -> bytes | None:
     try:
         stored = (_folder() / key).read_bytes()
-    except (OSError, RuntimeError):  # the second: a user with no home
+    except OSError:
         return None
     # The driver trusts the lengths inside an image, and could crash on a damaged one.
     image = stored[len(_HEADER) + 32 :]
@@ -95,7 +97,7 @@ def _read(key: str) -> bytes | None:
 
 
 def _write(key: str, image: bytes) -> None:
-    with suppress(OSError, RuntimeError):  # without a cache, every process compiles
+    with suppress(OSError):  # without a cache, every process compiles
         folder = _folder()
         folder.mkdir(0o700, parents=True, exist_ok=True)
         descriptor, partial = tempfile.mkstemp(".partial", dir=folder)

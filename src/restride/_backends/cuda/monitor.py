@@ -5,12 +5,12 @@ which are open. CuPy's own `synchronize` would open one. This needs no package.
 """
 
 import ctypes
-import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_float, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
+from restride import _platform
 from restride._backends.cuda.handles import LEGACY_STREAM
 
 _L2_CACHE_SIZE = 38
@@ -26,7 +26,7 @@ class CudaMonitor:
     def open_devices(self) -> list["Gpu"]:
         if self._library is None:
             try:
-                self._library = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+                self._library = _platform.loaded_library(_platform.CUDA_DRIVER)
             except OSError:
                 return []
         count = c_int()

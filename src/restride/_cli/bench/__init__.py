@@ -4,12 +4,12 @@ import argparse
 import dataclasses
 import json
 import math
-import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import restride
+from restride import _platform
 from restride._cli.bench import gpu
 from restride._cli.bench.cases import COLUMNS, Case, builtin_cases, read_cases
 from restride._cli.bench.measure import measure
@@ -157,7 +157,7 @@ def _check_fits(case: Case) -> None:
     """The system would grant the memory, and kill the process when it is used."""
     # Source and result, again for memcpy, again for JAX, and the reference and its comparison.
     needed = 4 * math.prod(case.shape) * (case.dtype.itemsize + case.to.itemsize)
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory = _platform.physical_memory()
     if needed > memory:
         raise CommandError(
             f"`{case.name}` needs about {needed / 2**30:,.1f} GiB and this machine has "
@@ -170,11 +170,7 @@ def _limited_to(threads: int) -> Iterator[None]:
     """Also takes the other CPUs away, since not every peer can be told how many to use."""
     with ExitStack() as restore:
         restore.callback(restride.set_num_threads, restride.get_num_threads())
-        if hasattr(os, "sched_setaffinity"):
-            allowed = sorted(os.sched_getaffinity(0))
-            with suppress(OSError):  # some sandboxes forbid it
-                os.sched_setaffinity(0, allowed[-threads:])  # CPU 0 serves the most interrupts
-                restore.callback(os.sched_setaffinity, 0, allowed)
+        restore.enter_context(_platform.confined_to_cpus(threads))
         restride.set_num_threads(threads)
         yield
 

@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
+from restride import _platform
 from restride._cli.terminal import CommandError
 
 if TYPE_CHECKING:
@@ -137,12 +138,11 @@ def run(args: argparse.Namespace) -> None:
 @contextmanager
 def _output_to_stderr() -> Iterator[None]:
     """That of C libraries and child processes too."""
-    import ctypes
 
     def flush() -> None:
         with suppress(AttributeError, OSError, ValueError):
             sys.__stdout__.flush()  # type: ignore[union-attr]
-        ctypes.CDLL(None).fflush(None)
+        _platform.flush_c_streams()
 
     with ExitStack() as scope:
         flush()

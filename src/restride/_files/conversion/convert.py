@@ -10,6 +10,7 @@ from restride._files.conversion.array import convert_array
 from restride._files.conversion.checkpoint import prepare
 from restride._files.conversion.options import Options, Report
 from restride._files.conversion.outputs import write_file, write_folder
+from restride._files.file import names_folder
 from restride._files.formats import (
     FORMATS,
     format_named,
@@ -51,7 +52,7 @@ def convert(src: str, dst: str, options: Options, progress: Progress | None = No
     (src, name), (dst, new_name) = split_input(src), split_output(dst)
     named = format_named(dst)
     is_volume = named is not None and named.is_volume
-    is_folder = not is_volume and (dst.endswith(("/", os.sep)) or os.path.isdir(dst))
+    is_folder = not is_volume and (names_folder(dst) or os.path.isdir(dst))
     is_folder |= not is_one_file(src) and named is None
     written = None if is_folder and not is_volume else output_format(dst)
     with ExitStack() as files:

@@ -25,7 +25,7 @@ MAX_MEMORY = 2**26
 
 # These describe the old files, or are drafts.
 _NOT_OF_THE_MODEL = re.compile(r"\.git|\.cache|\.restride-\w+\.part")
-_SHARD_BESIDE = re.compile(r"[^/\0]+\.safetensors")
+_SHARD_BESIDE = re.compile(r"[^/\\:\0]+\.safetensors")
 _NEEDS_CONFIG = (
     "transformers needs a config.json that describes these weights; "
     "to get one, convert a model's folder into a folder"
@@ -128,6 +128,7 @@ def _run(
     copy_all(copies, min(conversions[0].options.max_memory or MAX_MEMORY, MAX_MEMORY), progress)
     for each in conversions:
         each.finish(report)
+        each.weights.contents.close()
     drafts.commit()
 
 

@@ -9,8 +9,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from restride import _platform
 from restride._files.atomic import Drafts
-from restride._files.file import InputFile, spare_descriptors
+from restride._files.file import InputFile
 from restride._files.formats import interface, pytorch, safetensors
 from restride._files.formats.foreign import refuse_foreign
 from restride._files.formats.interface import Contents, Format, Outline, Shard, shown
@@ -30,8 +31,9 @@ _SHARD_FORMATS = (safetensors.FORMAT, pytorch.FORMAT)
 def read(file: InputFile, files: ExitStack) -> Contents:
     """Opens and checks every shard before any data is read."""
     index = _read_index(file)
+    file.close()  # or Windows could not replace it
     normal = {home: os.path.normpath(home) for home in set(index["weight_map"].values())}
-    places, most_open = places_of_parts(file.name), spare_descriptors() // 8
+    places, most_open = places_of_parts(file.name), _platform.spare_descriptors() // 8
     shards: dict[str, Contents] = {}
     found = None
     for home in sorted(set(normal.values())):

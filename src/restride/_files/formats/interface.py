@@ -53,6 +53,11 @@ class Contents:
         for file in self.files:
             file.check_unchanged()
 
+    def close(self) -> None:
+        """Before the files are replaced, which Windows refuses while they are open."""
+        for file in self.files:
+            file.close()
+
 
 @dataclass
 class Outline:

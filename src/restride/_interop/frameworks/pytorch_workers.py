@@ -1,9 +1,7 @@
 """Results in shared memory, which leave a `DataLoader`'s worker without being copied again."""
 
-import ctypes
 import functools
 import math
-import sys
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -11,12 +9,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from restride import _platform
 from restride._core import _native
 from restride._core.dtypes import DType
 from restride._core.layout import Shape
 
 _ALIGNMENT = 64
-_MADV_POPULATE_WRITE = 23  # from Linux 5.14
 
 
 class SharedBlock:
@@ -28,7 +26,7 @@ class SharedBlock:
         for size in sizes:
             starts.append(starts[-1] + size + -size % _ALIGNMENT)
         storage = torch.UntypedStorage._new_shared(max(starts[-1], 1))
-        _take_page_faults(storage.data_ptr(), starts[-1])
+        _platform.populate_pages(storage.data_ptr(), starts[-1])
         self._storage, self._starts, memory = storage, starts, np.asarray(_Memory(storage))
         self.arrays: list[NDArray[Any]] = [
             np.ndarray(shape, dtype, memory, start)
@@ -60,17 +58,6 @@ class _Memory:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Memory, (self.storage,)
-
-
-def _take_page_faults(address: int, nbytes: int) -> None:
-    """All at once, which is cheaper than one by one. If this fails, the copy takes them."""
-    if sys.platform == "linux":
-        _libc().madvise(ctypes.c_void_p(address), ctypes.c_size_t(nbytes), _MADV_POPULATE_WRITE)
-
-
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
 
 
 @functools.cache

@@ -13,6 +13,7 @@ import tempfile
 from pathlib import Path
 from types import ModuleType
 
+from restride import _platform
 from restride._core import _native
 from restride._core.errors import warn_caller
 
@@ -43,6 +44,8 @@ def hook_torch() -> None:
 
 
 def _install(torch: ModuleType) -> None:
+    if not _platform.CAN_COMPILE_EXTENSIONS:
+        raise _UnavailableError("their hook cannot be compiled on this system; NumPy's are planned")
     root = Path(str(torch.__file__)).parent
     options = [
         *("-std=c++2a", "-O2", "-shared", "-fPIC", "-fvisibility=hidden"),
@@ -73,13 +76,11 @@ def _install(torch: ModuleType) -> None:
 
 
 def _cache_folder() -> Path:
-    base = os.environ.get("XDG_CACHE_HOME", "")
-    folder = Path(base if os.path.isabs(base) else os.path.expanduser("~/.cache"), "restride")
+    folder = Path(_platform.user_caches(), "restride")
     if not folder.is_absolute():
         raise FileNotFoundError("there is no home folder")
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    status = folder.stat()
-    if status.st_uid not in (os.geteuid(), 0) or status.st_mode & 0o002:
+    if not _platform.is_private(folder.stat()):
         raise PermissionError(f"other users could put code into {folder}")
     return folder
 

@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 from support.system import require_program, run_python
 
+from restride._quantize.schemes import SCHEMES
+
 pytestmark = pytest.mark.slow
 
 PRELUDE = """
@@ -145,3 +147,33 @@ assert distinct(mirrored) == {7}
 
 def test_work_behind_a_held_stream_does_not_hang(findings):
     assert findings(HELD) == ""
+
+
+DEQUANTIZING = """
+from support.decoding import check_in_exact_buffers, random_quantized
+runner = Runner("Oclgrind", edit=lambda text: text.replace({old!r}, {new!r}))
+for name, shape, block, zeros, dtype, axes in {cases}:
+    q = random_quantized(rng, name, shape, block, zeros=zeros)
+    try:
+        check_in_exact_buffers(runner, q, dtype, axes)
+    except AssertionError:
+        assert {old!r}  # a spoiled kernel's values may be wrong too
+"""
+TRANSPOSED = ("mxfp4", (2, 12, 32), None, None, "float32", (0, 2, 1))
+SCHEME_CASES = [(name, (256,), None, None, "bfloat16", None) for name in SCHEMES]
+LAYOUT_CASES = [
+    TRANSPOSED,
+    ("int4", (5, 14), (2, 3), "i1", "float32", None),
+    ("int8", (12, 6), (-1, 1), "f2", "float64", (1, 0)),
+    ("fp8", (3, 12, 20), (2, 8, 8), None, "float32", None),
+]
+
+
+@pytest.mark.parametrize("cases", [SCHEME_CASES, LAYOUT_CASES], ids=["schemes", "layouts"])
+def test_nothing_is_found_in_dequantising(findings, cases):
+    assert findings(DEQUANTIZING.format(old="", new="", cases=cases)) == ""
+
+
+def test_a_spoiled_dequantising_kernel_is_found(findings):
+    bounds = {"old": "index >= (INDEX)decoding->rows", "new": "index > (INDEX)decoding->rows"}
+    assert "Invalid read" in findings(DEQUANTIZING.format(**bounds, cases=[TRANSPOSED]))

@@ -1,8 +1,12 @@
 """`dequantize` on a device: the host's bits, few bytes on the bus, and no races."""
 
+from pathlib import Path
+
+import cuda_driver
 import numpy as np
 import pytest
-from support.cuda import cuda_devices
+from support import stand_ins
+from support.cuda import cu, cuda_devices
 from support.decoding import (
     check_dense,
     check_random_case,
@@ -14,6 +18,7 @@ from support.devices import drain, fail_next, gates, opencl_devices, values
 from support.gpu_library import Array
 from support.models import FP8, block_float8, write_model
 from support.oracle import assert_same_values
+from support.system import run_python
 
 import restride as rs
 from restride._backends.contract import Placement
@@ -122,6 +127,36 @@ def test_a_device_that_flushes_subnormals_and_has_small_groups(rng, monkeypatch)
     monkeypatch.setitem(backend._arithmetic, "has_subnormals", False)
     monkeypatch.setattr(backend, "_most_threads", 48)
     check_dense(random_quantized(rng, "mxfp4", (255, 1024)), device, "float32")
+
+
+@pytest.mark.slow
+def test_the_real_nvrtc_needs_no_scratch_memory_for_any_scheme():
+    cu()
+    code = """
+        import numpy as np, pytest
+        from support.decoding import SCHEMES, plan_dense, random_quantized
+        from restride._backends import kernels
+        from restride._backends.contract import DriverError
+        from restride._backends.cuda import compiler
+
+        def build(architecture, name, axes=None, *more, **options):
+            version, usual = compiler.options_for(architecture)
+            assert version[1] < 999  # not the stand-in
+            q = random_quantized(np.random.default_rng(0), name, (64, 256), **options)
+            (launch,) = plan_dense(q, "bfloat16", axes)[1]
+            strict = ["--ptxas-options=-warn-lmem-usage", "--ptxas-options=-Werror"]
+            compiler.compile_image(kernels.source(launch.program), [*usual, *strict, *more])
+
+        for name in SCHEMES:
+            build(90, name)
+        for architecture in (75, 90):
+            build(architecture, "q5_k", (1, 0))
+            build(architecture, "fp8", (1, 0), block=(1, 1), zeros="f2")
+        with pytest.raises(DriverError, match="(?i)local memory"):
+            build(90, "q5_k", (1, 0), "--maxrregcount=24")
+    """
+    path = str(Path(__file__).parents[1])
+    run_python(code, **cuda_driver.environment_without_driver() | {"PYTHONPATH": path})
 
 
 def test_empty_arrays(device):
@@ -286,10 +321,33 @@ def test_it_is_ordered_both_ways_with_other_libraries_streams():
 
 
 @pytest.mark.cuda
+@pytest.mark.slow
+def test_a_new_result_is_the_librarys_own_and_on_its_current_stream(monkeypatch):
+    cuda_devices()
+    library = stand_ins.CuPy(monkeypatch)
+    of_int32 = library.array_type.__cuda_array_interface__.fget
+    retyped = property(lambda x: of_int32(x) | {"typestr": getattr(x, "typestr", "<f4")})
+    library.array_type.__cuda_array_interface__ = retyped
+    plain = int8(0, 2.0)
+    with library.using(library.new_stream(0)):
+        codes = library.full(0x03030303, 0)
+        codes.strides, codes.typestr = (1,), "|i1"
+        q = rs.Quantized("int8", (256,), codes, plain.scales, block=(32,), zeros=plain.zeros)
+        found = rs.dequantize(q)
+        library.fill(codes, 0)
+        assert type(found) is library.array_type
+        assert set(library.read_later(found)()) == {np.float32(6).view("i4")}
+
+
+@pytest.mark.cuda
 @pytest.mark.gpu
 @pytest.mark.parametrize("library", ["torch", "cupy", "jax"])
 def test_each_library_on_a_gpu_gets_its_own_kind(rng, library):
-    pytest.importorskip(library)
+    module = pytest.importorskip(library)
+    if library == "torch" and not module.cuda.is_available():
+        pytest.skip("this PyTorch has no CUDA")
+    if library == "jax" and module.default_backend() != "gpu":
+        pytest.skip("this JAX has no CUDA")
     q = random_quantized(rng, "int4", (64, 256), (1, 32))
     theirs = with_parts(q, lambda x: getattr(rs.view(x).to(cuda_devices()[0]), library)(copy=True))
     found = rs.dequantize(theirs, "float16", axes=(1, 0))

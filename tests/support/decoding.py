@@ -3,8 +3,10 @@
 import numpy as np
 
 import restride as rs
+from restride._backends.contract import Placement
 from restride._core import _native
 from restride._quantize.blocks import blocking_of
+from restride._quantize.kernel import plan_decoding
 from restride._quantize.schemes import SCHEMES, Rule
 from support.oracle import assert_same_values, native
 
@@ -92,3 +94,25 @@ def check_random_case(rng, name, device):
         options["zeros"] = rng.choice([None, None, "i1", "u1", "f2", ">u4"])
     dtype = rng.choice(["f4", "f2", "bfloat16", "bfloat16", "f8", ">f2", "float8_e5m2"])
     check_scattered(rng, random_quantized(rng, name, shape, **options), device, np.dtype(dtype))
+
+
+def plan_dense(q, dtype, axes=None):
+    """The arrays that the kernel takes, with the host's result first, and its launches."""
+    expected = rs.dequantize(q, dtype, axes=axes)
+    extra = q.global_scale if q.zeros is None else q.zeros
+    factors = () if q.scales is None else (q.scales, q.scales if extra is None else extra)
+    scheme, shape, _, lengths, grid, _ = q._blocking
+    seen = [expected if axes is None else expected.transpose(np.argsort(axes)), q.data]
+    seen += (np.broadcast_to(part, grid) for part in factors)
+    places = [Placement(array.dtype, array.strides, 0) for array in seen]
+    launches = plan_decoding(scheme, shape, lengths, extra is not None, False, *places)
+    return (expected, q.data, *factors), launches
+
+
+def check_in_exact_buffers(runner, q, dtype, axes=None):
+    """With nothing of the runtime in between, so that a step past any end is out of bounds."""
+    (expected, *parts), launches = plan_dense(q, dtype, axes)
+    buffers = [runner.allocate(expected.nbytes), *(runner.upload(x.reshape(-1)) for x in parts)]
+    runner.launch(launches, *buffers, offsets=(0,) * len(buffers))
+    found = runner.download(buffers[0]).view(dtype).reshape(expected.shape)
+    assert_same_values(found, expected, f"{q} to {dtype}, axes {axes}")

@@ -50,15 +50,9 @@ test-packages: $(VENV)/.tools $(VENV)/.built
 test-oldest: $(VENV)/.tools $(VENV)/.built
 	.ci/oldest
 
-# On real NVIDIA GPUs. It installs nothing: it uses the packages that are there.
-GPU_PYTHON := $(or $(wildcard $(BIN)/python),$(PYTHON))
-GPU_TESTS := tests/copy tests/runtime/test_cuda.py tests/backends/test_cuda_compiler.py \
-	tests/interop/test_cuda_exchange.py tests/interop/test_gpu_libraries.py tests/cli/test_bench_gpu.py
+# The build, the bench and the CUDA tests on NVIDIA GPUs, with no network and one summary.
 test-gpu:
-	status=0; \
-	XLA_PYTHON_CLIENT_PREALLOCATE=false $(GPU_PYTHON) -m pytest --gpu -m cuda $(GPU_TESTS) || status=1; \
-	$(GPU_PYTHON) -m pytest tests/cuda_driver/rules || status=1; \
-	exit $$status
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) tests/gpu_run $(GPU_OPTIONS)
 
 lint: $(VENV)/.tools $(VENV)/.built
 	$(BIN)/ruff check

@@ -19,7 +19,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    cuda.is_real = config.getoption("--gpu")
+    if config.getoption("--gpu"):
+        cuda.use_real_driver()
     # A shell's background job ignores Ctrl-C, and so would the processes that tests interrupt.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 

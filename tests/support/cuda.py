@@ -1,17 +1,17 @@
 """CUDA for tests: the test driver, or with `--gpu` the real one."""
 
 import importlib.util
-import os
 import shutil
 from pathlib import Path
 
 import cuda_driver
 import pytest
+from cuda_driver import control
 
 from restride._runtime.device import devices_of
 from support.system import require_program, run_python
 
-is_real = False  # conftest.py sets it
+is_real = False
 
 _TESTS = str(Path(__file__).parents[1])
 
@@ -26,6 +26,12 @@ def cu():
     from cuda.bindings import driver
 
     return driver
+
+
+def use_real_driver():
+    global is_real
+    is_real = True
+    control._function = lambda name: pytest.skip("it steers or inspects the test driver")
 
 
 def load_test_driver():
@@ -50,14 +56,10 @@ def run_on_cuda(code, **environment):
     """Runs `code` in a new interpreter, on the driver that this one has."""
     if not is_real:
         return run_on_test_driver(code, **environment)
-    return run_python(code, PYTHONPATH=_path(), **environment)
+    return run_python(code, PYTHONPATH=_TESTS, **environment)
 
 
 def run_on_test_driver(code, **environment):
     cu(), require_program("g++", "g++")
-    defaults = {"PYTHONPATH": _path(), "XDG_CACHE_HOME": str(cuda_driver.build())}
+    defaults = {"PYTHONPATH": _TESTS, "XDG_CACHE_HOME": str(cuda_driver.build())}
     return run_python(code, **cuda_driver.environment() | defaults | environment)
-
-
-def _path():
-    return os.pathsep.join(filter(None, [_TESTS, os.environ.get("PYTHONPATH")]))

@@ -20,6 +20,8 @@ def require_program(name, package):
 def run_python(code, **environment):
     """Runs `code` in a new interpreter, which must exit cleanly."""
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("RESTRIDE_")}
+    if "PYTHONPATH" in environment and "PYTHONPATH" in inherited:  # Restride itself may be there
+        environment["PYTHONPATH"] += os.pathsep + inherited["PYTHONPATH"]
     result = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(code)],
         env=inherited | environment,

@@ -139,6 +139,8 @@ def test_error_names_match_the_codes():
 
 @pytest.mark.test_driver_only
 def test_the_last_release_destroys_what_the_context_owns():
+    if control.setting("devices") < 2:
+        pytest.skip("needs two GPUs")
     gpu = Gpu(1)
     stream, event = gpu.stream(), gpu.event()
     gpu.words(), gpu.pinned()

@@ -1,0 +1,1 @@
+"""`make test-gpu`. docs/development.md describes it."""

@@ -113,7 +113,7 @@ class Jax(Framework):
 
     def wrap_new(self, array: NDArray[Any], operation: str, beside: Any = None) -> Any:
         dense = array if array.flags.c_contiguous else np.ascontiguousarray(array)
-        return _put(dense, *_place_beside(beside))
+        return _put(dense, None, False) if beside is None else _put(dense, *_place_beside(beside))
 
     def is_watched(self, x: Any) -> bool:
         return isinstance(x, sys.modules["jax"].core.Tracer)
@@ -188,20 +188,23 @@ def _first_cpu() -> Any:
 
 
 def _put(array: NDArray[Any], device: Any, is_committed: bool) -> Any:
-    """Shares it if it is aligned."""
-    try:  # what `device_put` comes to, at a tenth of its cost. It is not public.
-        put = sys.modules["jax._src.interpreters.pxla"].batched_device_put
-        return put(*_described(array.shape, array.dtype, device), [array], [device], is_committed)
+    """Shares it if it is aligned. No device means the first CPU."""
+    try:
+        put, aval, sharding, devices = _putter(array.shape, array.dtype, device)
+        return put(aval, sharding, [array], devices, is_committed)
     except (KeyError, AttributeError, TypeError):
-        jax = sys.modules["jax"]
+        device, jax = device or _first_cpu(), sys.modules["jax"]
         with jax.default_device(device):
             return jax.device_put(array, device if is_committed else None, may_alias=True)
 
 
 @functools.lru_cache(256)
-def _described(shape: Shape, dtype: DType, device: Any) -> tuple[Any, Any]:
-    jax = sys.modules["jax"]
-    return jax.core.ShapedArray(shape, dtype), jax.sharding.SingleDeviceSharding(device)
+def _putter(shape: Shape, dtype: DType, device: Any) -> tuple[Any, ...]:
+    """What `device_put` comes to, at a tenth of its cost, and its arguments. It is not public."""
+    device, jax = device or _first_cpu(), sys.modules["jax"]
+    put = sys.modules["jaxlib.xla_client"].batched_device_put
+    sharding = jax.sharding.SingleDeviceSharding(device)
+    return put, jax.core.ShapedArray(shape, dtype), sharding, [device]
 
 
 def _wrap_on_gpu(tensor: TensorBase, operation: str) -> Any:

@@ -11,6 +11,7 @@ def general(monkeypatch):
     for module, names in {
         "convert": ("convert_if_plain", "copy_if_plain", "copy_tree_if_plain"),
         "stack": ("stack_if_plain", "collate_if_plain"),
+        "stacker": ("stack_if_plain",),
         "trees": ("to_if_plain",),
     }.items():
         for name in names:

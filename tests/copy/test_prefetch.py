@@ -223,6 +223,20 @@ def test_a_loader_that_shares_a_generator_with_the_loop_draws_in_turn(library):
 
 
 @pytest.mark.filterwarnings("error")
+def test_loaders_that_shuffle_draw_their_seeds_as_they_would_without_it():
+    torch = pytest.importorskip("torch")
+    loader = torch.utils.data.DataLoader(torch.arange(30), batch_size=5, shuffle=True)
+
+    def run(wrap):
+        torch.manual_seed(0)
+        pairs = zip(wrap(loader), wrap(loader), strict=True)
+        time.sleep(0.02)
+        return torch.rand(1).item(), [(one.tolist(), other.tolist()) for one, other in pairs]
+
+    assert run(lambda batches: rs.prefetch(batches, "cpu", kind="torch")) == run(iter)
+
+
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(("loads_that_draw", "loop_draws"), [(1, True), (9, False)])
 def test_draws_that_cannot_meet_leave_it_loading_ahead(loads_that_draw, loop_draws):
     loader = Loader()

@@ -163,6 +163,16 @@ def test_vmap_over_the_source_and_a_factor(places):
 
 
 @pytest.mark.slow
+def test_a_list_of_tensors_keeps_its_gradients_and_compiles():
+    def join(*rows):
+        return rs.rearrange(rows, "n w -> (w n)", "float64", scale=2)
+
+    rows = torch.ones(2), torch.ones(2, requires_grad=True)
+    for function in (join, torch.compile(join, fullgraph=True, backend="aot_eager")):
+        (gradient,) = torch.autograd.grad(function(*rows) @ torch.arange(4.0).double(), rows[1])
+        assert gradient.tolist() == [2, 6]
+
+
 def test_opcheck():
     x = image(0).requires_grad_()
     rs.convert(x)

@@ -11,9 +11,10 @@ import types
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
 from queue import Empty, SimpleQueue
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
 from restride._api.trees import Moved, move_tree, to_on_host
 from restride._copy.description import Call
@@ -24,6 +25,13 @@ from restride._interop.frameworks.registry import FRAMEWORKS, Kind, check_kind
 from restride._runtime.device import CPU, Device, DeviceLike, usable_device
 from restride._runtime.locking import is_inside_a_call, wait_until
 from restride._runtime.stream import Stream, as_default
+from restride._tensor import Tensor
+
+if TYPE_CHECKING:
+    import jax
+    import torch
+
+    from restride._api.hints import Array
 
 _PATIENCE = 10.0  # seconds. A loader may never return, and must not hang a `break` for ever.
 _QUICK_SECONDS = 250e-6  # a load this short costs the consumer less than sharing the GIL does
@@ -32,6 +40,35 @@ _ENOUGH_LOADS = 8  # quick ones
 _feeders: set["weakref.ref[_Feeder]"] = set()  # a WeakSet's callback would swallow Ctrl-C
 
 
+@overload
+def prefetch(
+    batches: Iterable["Array"], device: DeviceLike, *, depth: int = 2, kind: Literal["numpy"]
+) -> Generator[NDArray[Any], None, None]: ...
+@overload
+def prefetch(
+    batches: Iterable["Array"], device: DeviceLike, *, depth: int = 2, kind: Literal["torch"]
+) -> Generator["torch.Tensor", None, None]: ...
+@overload
+def prefetch(
+    batches: Iterable["Array"], device: DeviceLike, *, depth: int = 2, kind: Literal["jax"]
+) -> Generator["jax.Array", None, None]: ...
+@overload
+def prefetch(
+    batches: Iterable["Array"],
+    device: DeviceLike,
+    *,
+    depth: int = 2,
+    kind: Literal["tensor"] | None = None,
+) -> Generator[Tensor, None, None]: ...
+@overload
+def prefetch(
+    batches: Iterable[Any],
+    device: DeviceLike,
+    *,
+    depth: int = 2,
+    transform: Callable[[Any], Any] | None = None,
+    kind: Kind = None,
+) -> Generator[Any, None, None]: ...
 def prefetch(
     batches: Iterable[Any],
     device: DeviceLike,
@@ -40,17 +77,57 @@ def prefetch(
     transform: Callable[[Any], Any] | None = None,
     kind: Kind = None,
 ) -> Generator[Any, None, None]:
-    """Yields each batch as `to(batch, device)` would give it, while a thread loads the next ones.
+    """Loads the next batches and moves them to a device while you use the current one.
 
-    >>> next(prefetch([np.array(7)], "cpu")).item()
-    7
+    A thread with a stream of its own takes batches from the loader, and copies each as
+    `to(batch, device)` would. So the loader may reuse its buffers. The iterator makes one pass:
+    call `prefetch` again for each epoch.
 
-    At most `depth` batches are loaded ahead. A loader may reuse its buffers. `transform` gets each
-    uploaded tree of Tensors on that thread, where its Restride calls default to the upload's
-    stream. The Tensors that it returns are yielded as `kind`.
+    Parameters
+    ----------
+    batches
+        Any iterable, such as a PyTorch `DataLoader` or a generator. Each batch is an array, or a
+        container of arrays as for `to`.
+    device
+        Where the batches go.
+    depth
+        The most batches that are loaded, or being loaded, beyond those that you have taken.
+    transform
+        A function that is called on the thread with each batch of Tensors, once that is on its way
+        to the device. What it returns is yielded. Its Restride calls use the upload's stream.
+    kind
+        The framework of the arrays that are yielded: "numpy", "torch", "jax", "cupy" or "tensor".
+        None gives Tensors too, but does not open dataclasses and registered classes.
 
-    An exception of the loader or of `transform` is raised in the place of its batch. Dropping or
-    closing the iterator, as `break` does, ends the thread and frees the batches ahead.
+    Returns
+    -------
+    Generator
+        The batches, in order. An exception from the loader or from `transform` is raised in the
+        place of its batch. Closing or dropping the generator, as `break` does, ends the thread and
+        frees the batches ahead.
+
+    Raises
+    ------
+    TypeError
+        If `batches` is not iterable, `depth` is not an integer, or `transform` is not callable.
+    ValueError
+        If `depth` is under 1, the device or the kind is unknown, or the framework cannot use that
+        device.
+
+    Warns
+    -----
+    RuntimeWarning
+        If the loader and your loop draw from the same global random generator. Batches are then
+        loaded only when you ask for them, so that a seeded run stays repeatable.
+
+    Examples
+    --------
+    >>> loader = ({"x": np.full(2, i)} for i in range(3))
+    >>> for batch in rs.prefetch(loader, "cpu", kind="numpy"):
+    ...     print(batch["x"])
+    [0 0]
+    [1 1]
+    [2 2]
     """
     device = usable_device(device, "prefetch")
     _check_options(device, depth, transform, kind)
@@ -111,11 +188,14 @@ class _Feeder:
         self._pace, self._quick_loads, self._enough = _Pace.AHEAD, 0, _ENOUGH_LOADS
         self._usual_seconds = 0.0
         self._may_inline = device is CPU and transform is None
-        self._draws: _Draws | None = _Draws()
+        # Its first load draws the sampler's seed. Before the consumer waits for it, that would race
+        # with the consumer's own draws, or with those of a second loader.
+        self._starts_late = type(batches).__name__ == "_SingleProcessDataLoaderIter"
+        self._draws: _Draws | None = None if self._starts_late else _Draws()
         self._context = contextvars.copy_context()
         self.thread = threading.Thread(target=self._run, name="restride-prefetch", daemon=True)
         _feeders.add(weakref.ref(self, _feeders.discard))
-        self._order(1)
+        self._order(0 if self._starts_late else 1)
 
     def _order(self, count: int) -> None:
         while self._ordered < count:
@@ -190,7 +270,9 @@ class _Feeder:
 
     def _take_from_thread(self) -> Any:
         if not self._ordered:
-            if self._draws is not None:
+            if self._starts_late:
+                self._starts_late, self._draws = False, _Draws()
+            elif self._draws is not None:
                 self._draws.note_step()
             self._order(1)
         batch = self._wait()

@@ -4,9 +4,10 @@ import functools
 import math
 import operator
 import re
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
 from restride._api import any_array
 from restride._api.convert import convert, convert_in_graph
@@ -21,12 +22,33 @@ from restride._interop.frameworks.registry import framework_of
 from restride._interop.labels import check_unlabelled
 from restride._interop.readers import is_array, read_for
 from restride._interop.request import Request
+from restride._tensor import Tensor
+
+if TYPE_CHECKING:
+    import jax
+    import torch
+
+    from restride._api.hints import FromJax, FromTorch
 
 _X = Request("rearrange", "x", is_source=True, may_copy=True)
 _NUMBERS = (type(None), int, float)
 _OPTIONS = re.compile(r"\b(dtype|scale|shift|saturate|rounding)\b")
 
 
+@overload
+def rearrange(
+    x: NDArray[Any], /, pattern: str, dtype: Any = None, **options: Any
+) -> NDArray[Any]: ...
+@overload
+def rearrange(x: Tensor, /, pattern: str, dtype: Any = None, **options: Any) -> Tensor: ...
+@overload
+def rearrange(
+    x: "FromTorch", /, pattern: str, dtype: Any = None, **options: Any
+) -> "torch.Tensor": ...
+@overload
+def rearrange(x: "FromJax", /, pattern: str, dtype: Any = None, **options: Any) -> "jax.Array": ...
+@overload
+def rearrange(x: Any, /, pattern: str, dtype: Any = None, **options: Any) -> Any: ...
 def rearrange(
     x: Any,
     /,
@@ -39,14 +61,55 @@ def rearrange(
     rounding: Rounding = "trunc",
     **lengths: int,
 ) -> Any:
-    """einops' `rearrange` and `convert` in one pass: always a new dense array of x's kind.
+    """Splits, permutes and merges axes by an einops pattern, and casts in the same pass.
+
+    On a PyTorch tensor it passes the gradient on and works under `torch.compile`. On a JAX array
+    it works under `jit`, `grad` and `vmap`.
+
+    Parameters
+    ----------
+    x
+        Any array that `convert` takes. A list of arrays is stacked first, as in einops.
+    pattern
+        The axes of x, an arrow, and the axes of the result, as in "b h w c -> b c h w". Names in
+        parentheses make one axis, and "..." stands for any number of axes.
+    dtype
+        The dtype of the result. The default is x's.
+    scale
+        A number or an array by which the values are multiplied before the cast. It broadcasts
+        against the result.
+    shift
+        A number or an array that is added after `scale`.
+    saturate
+        Clamp values to the finite range of `dtype`, instead of letting them overflow or wrap.
+    rounding
+        How floats become integers: "trunc" toward zero, or "nearest" with ties to even.
+    **lengths
+        The lengths of the named axes that x's shape leaves open, such as `p=16`.
+
+    Returns
+    -------
+    array
+        A new dense array in C order, even where einops would give a view. A PyTorch, JAX or CuPy
+        array or a Tensor gives its own kind, and anything else a NumPy array.
+
+    Raises
+    ------
+    ValueError
+        If the pattern is malformed or does not fit x. The message names the axis.
+    TypeError
+        If x is not an array, or its framework lacks `dtype`.
+
+    Examples
+    --------
+    >>> rs.rearrange(np.arange(6), "(h w) -> w h", h=2)
+    array([[0, 3],
+           [1, 4],
+           [2, 5]])
 
     >>> images = np.zeros((8, 32, 32, 3), "uint8")
-    >>> rearrange(images, "b (h p) (w q) c -> b (h w) (c p q)", "float32", p=16, q=16).shape
+    >>> rs.rearrange(images, "b (h p) (w q) c -> b (h w) (p q c)", "float32", p=16, q=16).shape
     (8, 4, 768)
-
-    `lengths` gives those of the axes that the shape leaves open. The other options are those of
-    `convert`, so `scale` and `shift` broadcast against the result.
     """
     if dynamo.is_compiling():
         options = {"scale": scale, "shift": shift, "saturate": saturate, "rounding": rounding}
@@ -55,11 +118,12 @@ def rearrange(
     if type(x) is not np.ndarray:
         if scale is not None or shift is not None:
             check_unlabelled(x, scale, shift, "rearrange")
-        if isinstance(x, list | tuple) and x and is_array(x[0]):
-            x = stack(x, kind=framework_of(x[0]).kind)  # type: ignore[arg-type]
-        if (framework := framework_of(x)).is_watched(x):
+        is_list = isinstance(x, list | tuple) and bool(x) and is_array(x[0])
+        if any(map(_is_watched, x)) if is_list else (framework := framework_of(x)).is_watched(x):
             options = {"scale": scale, "shift": shift, "saturate": saturate, "rounding": rounding}
             return convert(_by_einops(x, pattern, lengths), dtype, **options)
+        if is_list:
+            x = stack(x, kind=(framework := framework_of(x[0])).kind)  # type: ignore[call-overload]
         view = framework.native_view(x)
     if view is not None and type(scale) in _NUMBERS and type(shift) in _NUMBERS:
         # To split an axis is always a view, and so is any shape of the dense result.
@@ -88,8 +152,12 @@ def rearrange(
     return any_array.converted_like(x, source, cast, "C", "rearrange", shape)
 
 
+def _is_watched(x: Any) -> bool:
+    return framework_of(x).is_watched(x)
+
+
 def _rearrange_in_graph(x: Any, /, pattern: str, dtype: Any = None, **given: Any) -> Any:
-    if not dynamo.is_tensor(x):
+    if not dynamo.is_tensor(x[0] if isinstance(x, (list, tuple)) and x else x):
         return None
     options = {n: given.pop(n) for n in ("scale", "shift", "saturate", "rounding") if n in given}
     return convert_in_graph(_by_einops(x, pattern, given), dtype, **options)
@@ -103,10 +171,12 @@ def _by_einops(x: Any, pattern: str, lengths: dict[str, int]) -> Any:
     import einops
 
     _check_pattern(pattern)
+    x = list(x) if isinstance(x, tuple) else x
     try:
         return einops.rearrange(x, pattern, **lengths)
     except einops.EinopsError as error:
-        raise _explain(error, tuple(x.shape), pattern, lengths) from None
+        shape = (len(x), *x[0].shape) if isinstance(x, list) else tuple(x.shape)
+        raise _explain(error, shape, pattern, lengths) from None
 
 
 def _reshaped(x: TensorBase, shape: Shape) -> TensorBase:

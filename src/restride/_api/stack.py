@@ -1,57 +1,89 @@
 """`stack`: many arrays, or trees of them, into one batch."""
 
-import contextlib
 import functools
 import numbers
-import operator
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
 from restride._api.samples import Column, columns_of, is_leaf
-from restride._api.trees import is_float, passes_through
-from restride._copy.allocation import allocate_result, check_plain_bytes
-from restride._copy.batch import copy_all
-from restride._copy.collate import collate
-from restride._copy.description import Call, Copy, as_operand, device_of, read_call, read_cast
-from restride._copy.export import hand_over
-from restride._copy.run import with_queue
-from restride._copy.single import copy_into, needs_numpy, new_copy
-from restride._core._native import TensorBase, collate_if_plain, stack_if_plain, to_if_plain
-from restride._core.cast import NO_CAST, Cast, Rounding
-from restride._core.dtypes import DType, as_dtype, is_engine_dtype
-from restride._core.layout import Shape, normalize_axes
-from restride._core.tree import LEAF_ERRORS, Path, flatten, name_leaf, naming_leaf, spelled
-from restride._core.views import MOST_AXES, part_of, transposed
+from restride._api.stacker import Options, Stacker, allocate_shared, request_for
+from restride._api.trees import is_float
+from restride._copy.description import read_call
+from restride._core._native import collate_if_plain, stack_if_plain
+from restride._core.cast import Rounding
+from restride._core.dtypes import as_dtype
+from restride._core.layout import normalize_axes
+from restride._core.tree import flatten
 from restride._interop.containers import open_node
 from restride._interop.frameworks import dynamo
-from restride._interop.frameworks.adapter import Framework
 from restride._interop.frameworks.pytorch import is_in_worker
-from restride._interop.frameworks.registry import NUMPY, Kind, check_kind, framework_of
-from restride._interop.labels import placed
-from restride._interop.protocols.dlpack import in_native_order
-from restride._interop.readers import read, read_for
-from restride._interop.request import ArrayOrTensor, Request
-from restride._runtime.device import CPU, Device, DeviceLike, usable_device
+from restride._interop.frameworks.registry import Kind, check_kind
+from restride._interop.readers import read
+from restride._runtime.device import DeviceLike, usable_device
 from restride._runtime.stream import Stream, blocks_on_host
 from restride._tensor import Tensor
 
-_SMALL_ITEM_BYTES = 16 << 10  # to read one in Python takes as long as to copy it twice
-_COPIED_BYTES = 64 << 10  # a native copy of so few is quicker than an export
+if TYPE_CHECKING:
+    import jax
+    import torch
+
+    from restride._api.hints import Array
 
 
-class _Options(NamedTuple):
-    """As they were given, in the order of `stack_if_plain`."""
+class _Keywords(TypedDict, total=False):
+    """For the overloads, which differ in the other arguments."""
 
-    dtype: Any = None
-    axes: Any = None
-    scale: Any = None
-    shift: Any = None
-    saturate: Any = False
-    rounding: Any = "trunc"
+    device: DeviceLike
+    axes: Sequence[int] | None
+    scale: Any
+    shift: Any
+    saturate: bool
+    rounding: Rounding
+    stream: Stream | object | None
+    non_blocking: bool
+    borrow: bool
+    pad: float | None
 
 
+@overload
+def stack(
+    arrays: Iterable["Array"],
+    dtype: Any = None,
+    *,
+    kind: Literal["numpy"],
+    **options: Unpack[_Keywords],
+) -> NDArray[Any]: ...
+@overload
+def stack(
+    arrays: Iterable["Array"],
+    dtype: Any = None,
+    *,
+    kind: Literal["torch"],
+    **options: Unpack[_Keywords],
+) -> "torch.Tensor": ...
+@overload
+def stack(
+    arrays: Iterable["Array"],
+    dtype: Any = None,
+    *,
+    kind: Literal["jax"],
+    **options: Unpack[_Keywords],
+) -> "jax.Array": ...
+@overload
+def stack(
+    arrays: Iterable["Array"],
+    dtype: Any = None,
+    *,
+    kind: Literal["tensor"] | None = None,
+    **options: Unpack[_Keywords],
+) -> Tensor: ...
+@overload
+def stack(
+    arrays: Iterable[Any], dtype: Any = None, *, kind: Kind = None, **options: Unpack[_Keywords]
+) -> Any: ...
 def stack(
     arrays: Iterable[Any],
     dtype: Any = None,
@@ -68,24 +100,77 @@ def stack(
     kind: Kind = None,
     pad: float | None = None,
 ) -> Any:
-    """`np.stack(arrays).transpose(axes)` as a new dense Tensor, in one pass.
+    """Makes one batch of many arrays, or of many samples that hold arrays.
 
+    For arrays this is `np.stack(arrays).transpose(axes)` and a cast, in one pass over memory.
+    Samples that are dicts, tuples or dataclasses give one such container of batches, so `stack`
+    can be the `collate_fn` of a PyTorch `DataLoader`. In a loader's worker, the batch is written
+    straight into shared memory.
+
+    Parameters
+    ----------
+    arrays
+        The arrays, of any kinds, strides and devices, or samples with one structure. In a sample,
+        numbers and lists of numbers become arrays too. Text and other objects are put in a list.
+    dtype
+        The dtype of the result. The default is NumPy's common dtype of the arrays. In samples with
+        several leaves, this and the other options of the cast apply to images and signals, and
+        leave labels, tokens and masks alone.
+    device
+        Where the result goes. The default is the device of the arrays.
+    axes
+        The order of the result's axes, where 0 is the new one. `(0, 3, 1, 2)` turns images with
+        their channels last into a batch with its channels first.
+    scale
+        A number or an array by which the values are multiplied before the cast. It broadcasts
+        against the result.
+    shift
+        A number or an array that is added after `scale`.
+    saturate
+        Clamp values to the finite range of `dtype`, instead of letting them overflow or wrap.
+    rounding
+        How floats become integers: "trunc" toward zero, or "nearest" with ties to even.
+    stream
+        The stream on which a device's copies run. The default is the device's own.
+    non_blocking
+        Return as soon as the copies are queued. Whatever reads the result waits for them.
+    borrow
+        With `non_blocking`, your promise not to change the arrays until the copies are done.
+    kind
+        The framework of the result: "numpy", "torch", "jax", "cupy" or "tensor". None gives
+        Tensors too, but takes a sample such as `(1, 2)` for one array, as NumPy does.
+    pad
+        A number with which shorter arrays are filled up to the longest, at the end of each axis.
+        It is not scaled. Without it, the arrays must have one shape.
+
+    Returns
+    -------
+    array or container
+        A new dense array in C order, or a container like the samples with such an array for each
+        of their arrays. No gradient flows through it.
+
+    Raises
+    ------
+    ValueError
+        If `arrays` is empty, if the samples differ in structure, if the shapes differ and there is
+        no `pad`, or if the dtype cannot hold `pad`. The message names the sample and the path.
+    TypeError
+        If the arrays have no common dtype, or the framework lacks the result's.
+
+    Examples
+    --------
     >>> image = np.zeros((256, 256, 3), "uint8")
-    >>> stack([image[:224, :224], image[32:, :31:-1]], "float32", axes=(0, 3, 1, 2)).shape
+    >>> crops = [image[:224, :224], image[32:, 32:]]
+    >>> rs.stack(crops, "float32", axes=(0, 3, 1, 2), scale=1 / 255).shape
     (2, 3, 224, 224)
-    >>> stack([{"ids": [5, 6], "name": "a"}, {"ids": [7], "name": "b"}], kind="numpy", pad=0)
+
+    >>> samples = [{"ids": [5, 6], "name": "a"}, {"ids": [7], "name": "b"}]
+    >>> rs.stack(samples, kind="numpy", pad=0)
     {'ids': array([[5, 6],
            [7, 0]]), 'name': ['a', 'b']}
-
-    The arrays have any kinds, strides and devices. They have one shape, or else `pad` fills the
-    shorter ones up to the longest, on each axis. The result is on `device`, or else beside them.
-    With a `kind`, it is that framework's array. The other options are those of `Tensor.to`.
-
-    Trees of one structure give one tree, so this is a collate function. Numbers become arrays, and
-    text a list. In a `DataLoader`'s worker, the results are in shared memory.
     """
     if dynamo.is_compiling():
-        given = _Options(dtype, axes, scale, shift, saturate, rounding)._asdict()
+        given = Options(dtype, axes, scale, shift, saturate, rounding)._asdict()
         given |= {"stream": stream, "non_blocking": non_blocking, "borrow": borrow}
         return dynamo.run_eagerly(stack, arrays, device=device, kind=kind, pad=pad, **given)
     is_plain, is_shared = blocks_on_host(device, stream, non_blocking, borrow), is_in_worker()
@@ -95,16 +180,16 @@ def stack(
             return stacked
     is_uncast = saturate is False and type(rounding) is str and rounding == "trunc"
     if is_plain and is_uncast and dtype is axes is scale is shift is None:
-        allocate = functools.partial(_allocate_shared, kind) if is_shared else None
+        allocate = functools.partial(allocate_shared, kind) if is_shared else None
         if (stacked := collate_if_plain(arrays, kind, pad, allocate)) is not None:
             return stacked
-    options = _Options(dtype, axes, scale, shift, saturate, rounding)
+    options = Options(dtype, axes, scale, shift, saturate, rounding)
     call = read_call("stack", stream, non_blocking, borrow)
     to = None if device is None else usable_device(device, "stack")
     framework, samples = check_kind(kind, to, "stack"), _listed(arrays)
     if pad is not None and not isinstance(pad, numbers.Number | np.generic):
         raise TypeError(f"stack: pad must be a number, such as 0, not {pad!r}")
-    stacker = _Stacker(to, framework, pad, call, is_plain, is_shared and is_plain)
+    stacker = Stacker(to, framework, pad, call, is_plain, is_shared and is_plain)
     if kind is None and pad is None and _is_one_array(samples[0], dtype):
         return stacker.stack([(Column((), samples, "arrays"), options)])[0]
     columns, build = columns_of(samples)
@@ -135,7 +220,7 @@ def _is_one_array(sample: Any, dtype: Any) -> bool:
     if len(shapes) > 1 and len(leaves) == len(sample):  # as an image and its label
         return False
     try:
-        read(sample, _request((), 0))
+        read(sample, request_for((), 0))
     except ValueError:
         return False
     return True
@@ -145,11 +230,7 @@ def _open_sequence(node: Any) -> Any:
     return open_node(node) if isinstance(node, list | tuple) else None
 
 
-def _request(path: Path, index: int) -> Request:
-    return Request("stack", f"arrays[{index}]{spelled(path)}", is_source=True, may_copy=True)
-
-
-def _with_options(columns: list[Column], options: _Options) -> list[tuple[Column, _Options]]:
+def _with_options(columns: list[Column], options: Options) -> list[tuple[Column, Options]]:
     """In a tree, the options are for the measurements, and not for labels, tokens and masks."""
     axes, is_scaled = options.axes, options.scale is not None or options.shift is not None
     casts = is_scaled or options.dtype is not None or options.saturate is not False
@@ -160,19 +241,19 @@ def _with_options(columns: list[Column], options: _Options) -> list[tuple[Column
     is_integral = options.dtype is not None and as_dtype(options.dtype, "stack").kind in "iu"
     rank = None if axes is None else len(normalize_axes(axes, len(axes), "stack")) - 1
 
-    def options_for(column: Column) -> _Options:
+    def options_for(column: Column) -> Options:
         if column.holds == "other":
-            return _Options()
-        first = read(column.items[0], _request(column.path, 0))
+            return Options()
+        first = read(column.items[0], request_for(column.path, 0))
         if rank not in (None, first.ndim):
-            return _Options()
+            return Options()
         is_integer, is_measured = first.dtype.kind in "iu", is_float(first.dtype)
         is_measured |= is_integer and first.dtype.itemsize <= 2 and first.ndim > 0
         if is_scaled:
             is_cast = is_measured and first.ndim > 0
         else:
             is_cast = is_integer if is_integral else is_measured
-        return options if is_cast else _Options(axes=axes)
+        return options if is_cast else Options(axes=axes)
 
     chosen = [options_for(column) for column in columns]
     if not any(each is options if casts else each.axes is not None for each in chosen):
@@ -181,253 +262,3 @@ def _with_options(columns: list[Column], options: _Options) -> list[tuple[Column
             "leave them out, and convert the arrays that you mean"
         )
     return list(zip(columns, chosen, strict=True))
-
-
-class _Job(NamedTuple):
-    """A column that has been checked."""
-
-    items: Sequence[Any]
-    shape: Shape  # of the result
-    dtype: DType
-    back: Shape  # the result's axes, in the order of the stack
-    cast: Cast
-    to: Device
-    origin: Device
-    call: Call
-    padding: Any = None  # one element of the result, if the items differ in shape
-
-
-class _Stacker(NamedTuple):
-    to: Device | None
-    framework: Framework
-    pad: Any
-    call: Call
-    is_plain: bool  # host arrays would stay on the host, and the call blocks
-    is_shared: bool
-
-    def stack(self, columns: list[tuple[Column, _Options]]) -> list[Any]:
-        results = [self._begin(column, options) for column, options in columns]
-        shared = [i for i, x in enumerate(results) if self._can_share(x)] if self.is_shared else []
-        if shared:
-            for index, result in zip(
-                shared, self._share([results[i] for i in shared]), strict=True
-            ):
-                results[index] = result
-        for index, (column, options) in enumerate(columns):
-            if type(results[index]) in (_Job, np.ndarray) and index not in shared:
-                try:
-                    results[index] = self._finish(results[index])
-                except LEAF_ERRORS as error:
-                    name_leaf(error, column.path, "stack")
-                    raise
-            if column.holds == "arrays" and options.axes is None:
-                results[index] = self._in_subclass(results[index], column.items)
-        return results
-
-    def _begin(self, column: Column, options: _Options) -> Any:
-        """The result, if that is quick: of the kind, or a new NumPy array. Or else a `_Job`."""
-        path, items, holds = column
-        if holds == "other":
-            return None if all(item is None for item in items) else list(items)
-        if holds == "numbers":
-            numbers = self.framework.narrowed(_read_numbers(items, path, 0))
-            if self.is_plain and all(map(operator.is_, options, _Options())):
-                return numbers
-            items = [numbers[index, ...] for index in range(len(numbers))]
-        elif type(items[0]) is list:
-            rows = _read_lists(items, path)
-            items = rows if options.dtype is not None else list(map(self.framework.narrowed, rows))
-        if self.is_plain:
-            if not self.is_shared and self.framework.is_made_natively:
-                stacked = stack_if_plain(items, *options, self.framework.kind, self.pad)
-            elif not self.is_shared or getattr(items[0], "nbytes", 0) < _SMALL_ITEM_BYTES:
-                stacked = stack_if_plain(items, *options, "numpy", self.pad)
-            else:
-                stacked = None
-            if stacked is not None:
-                return stacked
-        return self._describe(items, path, options)
-
-    def _describe(self, arrays: Sequence[Any], path: Path, options: _Options) -> _Job:
-        with naming_leaf(path, "stack"):
-            factors = placed(arrays[0], options.axes, *options[2:4], "stack", is_stacked=True)
-            cast = read_cast("stack", options.dtype, *factors, *options[4:])
-        items = [
-            x if type(x) is np.ndarray else read_for(x, _request(path, index), cast)
-            for index, x in enumerate(arrays)
-        ]
-        stacked = (len(items), *_common_shape(items, path, self.pad is not None))
-        with naming_leaf(path, "stack"):
-            origins = list(dict.fromkeys(device_of(item, "stack") for item in items))
-            source = _common_dtype(items)
-            target = cast.target_for(in_native_order(source))
-            is_text = passes_through(target, self.framework)
-            to = CPU if is_text else self.to or _common_device(items, origins)
-            check_kind(self.framework.kind, None if is_text else to, "stack")
-            call = with_queue(self.call, [(to, origin) for origin in origins], items)
-            axes = range(len(stacked)) if options.axes is None else options.axes
-            axes = normalize_axes(axes, len(stacked), "stack")
-            shape, back = tuple(stacked[i] for i in axes), tuple(map(axes.index, range(len(axes))))
-            cast = cast.fitted(source, target, shape, "stack")
-
-            items = _cast_all(items, Cast(source))
-            if needs_numpy(source, target, cast, "unsafe", "stack"):
-                items = _cast_all(items, Cast(target, cast.options))
-                target = _common_dtype(items)  # NumPy has filled in what "U" leaves open
-                items = _cast_all(items, Cast(target))
-            check_plain_bytes(target, "stack")
-            is_ragged = self.pad is not None and any(x.shape != stacked[1:] for x in items)
-            padding = _padding(self.pad, target) if is_ragged else None
-        origin = next((origin for origin in origins if origin is not CPU), CPU)
-        return _Job(items, shape, target, back, cast.transposed(back), to, origin, call, padding)
-
-    def _can_share(self, begun: Any) -> bool:
-        is_on_host = type(begun) is np.ndarray or (type(begun) is _Job and begun.to is CPU)
-        if not is_on_host or self.framework.kind not in ("torch", "numpy", "tensor"):
-            return False
-        return is_engine_dtype(begun.dtype) and self.framework.has_dtype(begun.dtype)
-
-    def _share(self, begun: list[Any]) -> list[Any]:
-        layouts = [(each.shape, each.dtype) for each in begun]
-        arrays, results = _allocate_shared(self.framework.kind, layouts)
-        for array, each in zip(arrays, begun, strict=True):
-            if type(each) is _Job:
-                _fill(as_operand(array), each)
-            else:
-                array[...] = each
-        return results
-
-    def _finish(self, begun: Any) -> Any:
-        framework = NUMPY if passes_through(begun.dtype, self.framework) else self.framework
-        if type(begun) is _Job:
-            result = allocate_result(
-                begun.shape, begun.dtype, (), begun.to, begun.origin, begun.call
-            )
-            _fill(result, begun)
-            return hand_over(result, framework, "stack")
-        if framework is NUMPY:
-            return begun
-        if begun.nbytes < _COPIED_BYTES and framework.is_made_natively:
-            copied = to_if_plain(begun, None, False, framework.kind, ())
-            if copied is not None:
-                return copied
-        check_kind(framework.kind, CPU, "stack")
-        framework.check_dtype(begun.dtype, "stack")
-        return framework.wrap_new(begun, "stack")
-
-    def _in_subclass(self, result: Any, items: Sequence[Any]) -> Any:
-        """If the items agree in their class and their attributes."""
-        if framework_of(first := items[0]) is not self.framework:
-            return result
-        if (subclass := self.framework.find_subclass(first)) is None:
-            return result
-        try:
-            agree = all(type(x) is type(first) and vars(x) == vars(first) for x in items)
-        except (ValueError, RuntimeError):  # some attribute is an array
-            agree = False
-        return subclass(result) if agree else result
-
-
-def _allocate_shared(
-    kind: str | None, layouts: list[tuple[Shape, DType]]
-) -> tuple[list[Any], list[Any]]:
-    """NumPy arrays in one block of shared memory, and the same as `kind`."""
-    from restride._interop.frameworks import pytorch_workers
-
-    block = pytorch_workers.SharedBlock(layouts)
-    if kind == "torch":
-        return block.arrays, block.as_torch()
-    pytorch_workers.send_by_reference(Tensor)
-    return block.arrays, block.arrays if kind == "numpy" else list(map(as_operand, block.arrays))
-
-
-def _read_numbers(values: Any, path: Path, index: int) -> Any:
-    if type(values) in (list, tuple) and set(map(type, values)) == {int}:
-        with contextlib.suppress(OverflowError):
-            return np.array(values, np.int64)
-    return read(values, _request(path, index))
-
-
-def _read_lists(lists: Sequence[Any], path: Path) -> list[Any]:
-    """An empty list has no dtype of its own, and must not turn integers into floats."""
-    rows = [_read_numbers(row, path, index) for index, row in enumerate(lists)]
-    dtype = next((row.dtype for row in rows if row.nbytes), None)
-    return [x if x.nbytes or dtype is None else np.empty(x.shape, dtype) for x in rows]
-
-
-def _fill(result: TensorBase, job: _Job) -> None:
-    slots = transposed(result, job.back)
-    if not result.nbytes:
-        return
-    if job.padding is None:
-        collate(slots, job.items, job.cast, job.call)
-        return
-    copy_into(result, job.padding, NO_CAST, job.call._replace(borrow=False))
-    copies = []
-    for index, item in enumerate(job.items):
-        if item.nbytes:
-            where = (index, *map(slice, item.shape))
-            copies.append(Copy(part_of(slots, where), as_operand(item), job.cast.part(where)))
-    copy_all(copies, job.call)
-
-
-@functools.lru_cache(64, typed=True)
-def _padding(pad: Any, dtype: DType) -> Any:
-    """A float may be rounded, but no value may become another."""
-    with np.errstate(all="ignore"):
-        try:
-            value = np.asarray(pad).astype(dtype)
-            found = complex(value.astype(complex))
-            is_rounded = is_float(dtype) or dtype.kind == "c"
-            both_finite = np.isfinite(found) and np.isfinite(complex(pad))
-            both_nan = np.isnan(found) and pad != pad
-            if value.item() == pad or (is_rounded and (both_finite or both_nan)):
-                return value
-        except (TypeError, ValueError, OverflowError):
-            pass
-    raise ValueError(f"stack: pad is {pad}, which {dtype} cannot hold; pass another pad or dtype")
-
-
-def _common_shape(items: list[ArrayOrTensor], path: Path, may_pad: bool) -> Shape:
-    shape, place = items[0].shape, spelled(path)
-    for index, item in enumerate(items):
-        if item.shape != shape:
-            if not may_pad or item.ndim != len(shape):
-                cure = "crop them to one shape, or pass pad=0 to fill the shorter ones"
-                cure = cure if item.ndim == len(shape) else "give them one rank"
-                raise ValueError(
-                    f"stack: arrays[{index}]{place} has shape {item.shape} but arrays[0]{place} "
-                    f"has {items[0].shape}; {cure}"
-                )
-            shape = tuple(map(max, shape, item.shape))
-    if len(shape) == MOST_AXES:
-        raise ValueError(f"stack: the result would have over {MOST_AXES} axes; reshape the arrays")
-    return shape
-
-
-def _common_device(items: list[ArrayOrTensor], origins: list[Device]) -> Device:
-    if len(origins) > 1:
-        index = [device_of(item, "stack") for item in items].index(origins[1])
-        raise ValueError(
-            f"stack: arrays[{index}] is on {origins[1]} but arrays[0] is on {origins[0]}; "
-            "pass device= to say where the result goes"
-        )
-    return origins[0]
-
-
-def _common_dtype(items: list[ArrayOrTensor]) -> DType:
-    dtypes = [item.dtype for item in items]
-    distinct = list(dict.fromkeys(dtypes))
-    try:
-        return np.result_type(*distinct) if distinct[1:] else distinct[0]
-    except TypeError:
-        listed = ", ".join(f"arrays[{dtypes.index(dtype)}] is {dtype}" for dtype in distinct)
-        raise TypeError(f"stack: no dtype holds them all ({listed}); convert them to one") from None
-
-
-def _cast_all(items: list[ArrayOrTensor], cast: Cast) -> list[ArrayOrTensor]:
-    def cast_one(item: ArrayOrTensor) -> ArrayOrTensor:
-        stays = is_engine_dtype(item.dtype) and is_engine_dtype(cast.target_for(item.dtype))
-        return new_copy(item, None if stays else CPU, cast, "K", Call("stack"))
-
-    return [item if item.dtype == cast.dtype else cast_one(item) for item in items]

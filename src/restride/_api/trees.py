@@ -2,9 +2,10 @@
 
 import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict, Unpack, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
 from restride._api.any_array import read_pair
 from restride._api.tables import holds_integers
@@ -52,10 +53,71 @@ from restride._runtime.event import Event
 from restride._runtime.stream import Stream, blocks_on_host
 from restride._tensor import Tensor
 
+if TYPE_CHECKING:
+    import jax
+    import torch
+
+    from restride._api.hints import Array
+
 _LEAF = Request("to", "the array", is_source=True, may_copy=True)
 _BLOCKING = Call("to")
 
 
+class _Keywords(TypedDict, total=False):
+    """For the overloads, which differ in the other arguments."""
+
+    stream: Stream | object | None
+    non_blocking: bool
+    borrow: bool
+    keep: Patterns
+    saturate: bool
+
+
+@overload
+def to(
+    tree: "Array",
+    device: DeviceLike = None,
+    dtype: Any = None,
+    *,
+    kind: Literal["numpy"],
+    **options: Unpack[_Keywords],
+) -> NDArray[Any]: ...
+@overload
+def to(
+    tree: "Array",
+    device: DeviceLike = None,
+    dtype: Any = None,
+    *,
+    kind: Literal["torch"],
+    **options: Unpack[_Keywords],
+) -> "torch.Tensor": ...
+@overload
+def to(
+    tree: "Array",
+    device: DeviceLike = None,
+    dtype: Any = None,
+    *,
+    kind: Literal["jax"],
+    **options: Unpack[_Keywords],
+) -> "jax.Array": ...
+@overload
+def to(
+    tree: "Array",
+    device: DeviceLike = None,
+    dtype: Any = None,
+    *,
+    kind: Literal["tensor"] | None = None,
+    **options: Unpack[_Keywords],
+) -> Tensor: ...
+@overload
+def to(
+    tree: Any,
+    device: DeviceLike = None,
+    dtype: Any = None,
+    *,
+    kind: Kind = None,
+    **options: Unpack[_Keywords],
+) -> Any: ...
 def to(
     tree: Any,
     device: DeviceLike = None,
@@ -68,21 +130,62 @@ def to(
     keep: Patterns = (),
     saturate: bool = False,
 ) -> Any:
-    """The same tree with a new Tensor for each array, on `device` or else beside the array.
+    """Copies every array in a dict or another container to a device, a dtype or a framework.
 
-    >>> moved = to({"weight": np.ones((2, 3)), "steps": np.array(7), "name": "head"}, None, "f2")
-    >>> moved["weight"].dtype, moved["steps"].item(), moved["name"]
-    (dtype('float16'), 7, 'head')
+    Use it on a model's weights, an optimiser's state or a batch. Tied arrays stay tied, and so does
+    a view that lies within another array. Small arrays cross to a device together.
 
-    A tree is an array, or nested dicts, lists and tuples, whose other leaves pass through. `dtype`
-    and `saturate` apply to the floats only, and not to those whose dotted path matches a pattern in
-    `keep`, such as "*norm*". With a `kind`, the results are that framework's arrays, and a tree may
-    also hold dataclasses and the classes registered with PyTorch's or JAX's pytrees.
+    Parameters
+    ----------
+    tree
+        An array, or any nesting of dicts, lists and tuples. Leaves that are not arrays pass
+        through. With a `kind`, it may also hold dataclasses, and classes that are registered with
+        PyTorch's or JAX's pytrees.
+    device
+        Where the copies go. The default leaves each on the device of its original.
+    dtype
+        The dtype that arrays of floats are cast to. Other arrays keep theirs.
+    stream
+        The stream on which a device's copies run. The default is the device's own.
+    non_blocking
+        Return as soon as the copies are queued. Whatever reads a result waits for it. A download
+        then lands in pinned memory.
+    borrow
+        With `non_blocking`, your promise not to change the arrays until the copies are done.
+    kind
+        The framework of the results: "numpy", "torch", "jax", "cupy" or "tensor". None gives
+        Tensors too, but does not open dataclasses and registered classes.
+    keep
+        Shell patterns, such as "*norm*", for arrays that are moved but not cast. They are matched
+        with an array's keys and indices, joined by dots.
+    saturate
+        Clamp floats to the finite range of their dtype, instead of letting them overflow.
 
-    Each copy is dense, in its array's memory order. Tied arrays stay tied, and so does a view that
-    lies within another array. Small arrays travel together.
+    Returns
+    -------
+    array or container
+        The same structure, with a new dense array for each array, in the same memory order.
 
-    The other options are those of `copyto`. A non-blocking download lands in pinned memory.
+    Raises
+    ------
+    TypeError
+        If an array has a mask, or the framework lacks its dtype. The message gives its path.
+    ValueError
+        If the device or the kind is unknown, the framework cannot use that device, or the tree
+        contains itself.
+
+    Warns
+    -----
+    UserWarning
+        If an object that cannot be opened holds arrays, or the cast rounds a counter, such as an
+        optimiser's step.
+
+    Examples
+    --------
+    >>> state = {"weight": np.ones((2, 3)), "norm": np.ones(3), "steps": np.array(7), "name": "a"}
+    >>> moved = rs.to(state, "cpu", "float16", kind="numpy", keep="norm")
+    >>> [str(moved[key].dtype) for key in ("weight", "norm", "steps")], moved["name"]
+    (['float16', 'float64', 'int64'], 'a')
     """
     if dynamo.is_compiling():
         options = {"stream": stream, "non_blocking": non_blocking, "borrow": borrow, "kind": kind}

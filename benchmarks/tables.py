@@ -10,6 +10,7 @@ and Arrow.
 
 import argparse
 import functools
+import random
 import sys
 import time
 from collections.abc import Callable
@@ -49,7 +50,8 @@ def mixed_columns(rows: int, count: int) -> dict[str, Any]:
 def best_times(calls: list[Callable[[], object]], seconds: float) -> list[float]:
     best, deadline, rounds = [np.inf] * len(calls), time.perf_counter() + seconds, 0
     while rounds < 3 or time.perf_counter() < deadline:
-        for index, call in enumerate(calls):
+        # In any order, since a library's threads go on spinning into the next call.
+        for index, call in random.sample(list(enumerate(calls)), len(calls)):
             if seconds < best[index] < np.inf:  # through objects, once is long enough
                 continue
             start = time.perf_counter()

@@ -196,6 +196,13 @@ def test_what_was_shared_still_is():
     matrix = np.ones((4, 3), order="F")
     for x in (pd.DataFrame(matrix, copy=False), pl.DataFrame(matrix), pl.Series(matrix[:, 0])):
         assert rs.asarray(x).data_ptr == np.asarray(x).ctypes.data
+    for library in (pd.DataFrame, pl.DataFrame, pa.table):
+        with pytest.raises(BufferError, match=r"^asarray: x .*cannot (be )?share"):
+            rs.asarray(library(MIXED), copy=False)
+
+
+def test_objects_are_those_of_each_column():
+    assert repr(rs.convert(pd.DataFrame(MIXED), object)[1].tolist()) == "[-3, False, 2.5]"
 
 
 @pytest.mark.parametrize("library", [pd.DataFrame, pl.DataFrame, pa.table])
@@ -220,6 +227,7 @@ CASTS = {
     "in a list": lambda x, dtype: rs.convert([x], dtype),
     "asarray": lambda x, dtype: rs.asarray(x, dtype).numpy(),
     "stack": lambda x, dtype: rs.stack([x], dtype).numpy(),
+    "stack, in lists": lambda x, dtype: rs.stack([[x]], dtype).numpy(),
     "rearrange": lambda x, dtype: rs.rearrange(x, "... -> (...)", dtype),
     "to": lambda x, dtype: rs.to(x, dtype=dtype).numpy(),
     "copyto": lambda x, dtype: filled(x, dtype, lambda *pair: rs.copyto(*pair, casting="unsafe")),

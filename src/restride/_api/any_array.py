@@ -41,9 +41,10 @@ _DST = Request("copyto", "dst")
 def convert(unwatched: Callable[..., Any], x: Any, *arguments: Any) -> Any:
     """`unwatched` is the whole call, for an operator to run. It has `convert_now`'s arguments."""
     if (framework := framework_of(x)) is NUMPY:
-        dtype, axes, order, scale, shift, *options = arguments
-        arguments = dtype, axes, order, *placed(x, axes, scale, shift, "convert"), *options
-        result = tables.convert(x, _X, *arguments)
+        if arguments[3] is not None or arguments[4] is not None:
+            factors = placed(x, arguments[1], *arguments[3:5], "convert")
+            arguments = *arguments[:3], *factors, *arguments[5:]
+        result = tables.convert(x, *arguments)
         return convert_now(x, *arguments) if result is None else result
     if framework.is_watched(x):
         return framework.convert_watched(unwatched, x, *arguments)

@@ -103,7 +103,7 @@ class Stacker(NamedTuple):
                 return numbers
             items = [numbers[index, ...] for index in range(len(numbers))]
         elif type(items[0]) is list:
-            rows = _read_lists(items, path)
+            rows = _read_lists(items, path, options.dtype)
             items = rows if options.dtype is not None else list(map(self.framework.narrowed, rows))
         if self.is_plain:
             if not self.is_shared and self.framework.is_made_natively:
@@ -209,16 +209,17 @@ def allocate_shared(
     return block.arrays, block.arrays if kind == "numpy" else list(map(as_operand, block.arrays))
 
 
-def _read_numbers(values: Any, path: Path, index: int) -> Any:
+def _read_numbers(values: Any, path: Path, index: int, cast: Cast = NO_CAST) -> Any:
     if type(values) in (list, tuple) and set(map(type, values)) == {int}:
         with contextlib.suppress(OverflowError):
             return np.array(values, np.int64)
-    return read(values, request_for(path, index))
+    return read_for(values, request_for(path, index), cast)
 
 
-def _read_lists(lists: Sequence[Any], path: Path) -> list[Any]:
+def _read_lists(lists: Sequence[Any], path: Path, target: Any) -> list[Any]:
     """An empty list has no dtype of its own, and must not turn integers into floats."""
-    rows = [_read_numbers(row, path, index) for index, row in enumerate(lists)]
+    cast = read_cast("stack", target)
+    rows = [_read_numbers(row, path, index, cast) for index, row in enumerate(lists)]
     dtype = next((row.dtype for row in rows if row.nbytes), None)
     return [x if x.nbytes or dtype is None else np.empty(x.shape, dtype) for x in rows]
 

@@ -8,27 +8,23 @@ from typing import Any
 import numpy as np
 
 from restride._copy.description import read_cast
-from restride._core._native import convert_if_plain
-from restride._core.dtypes import as_dtype, is_engine_dtype
+from restride._core._native import convert_if_plain, fill_from_columns
+from restride._core.dtypes import as_dtype
 from restride._core.layout import normalize_axes
 from restride._interop.frameworks.registry import framework_of, table_adapter_of
 from restride._interop.frameworks.table import Table
 from restride._interop.readers import read, read_for
 from restride._interop.request import Request
 
+_X = Request("convert", "x", is_source=True, may_copy=True)
 _DST = Request("copyto", "dst")
 _SRC = Request("copyto", "src", is_source=True, may_copy=True)
 
 
-def open_table(x: Any, request: Request) -> Any:
-    """A `Table`, the one NumPy array that holds it, or None."""
-    adapter = table_adapter_of(type(x))  # type: ignore[arg-type]
-    return None if adapter is None else adapter.open(x, request)
-
-
 def holds_integers(x: Any, request: Request) -> bool:
     """Whether x is a table without a column of floats."""
-    table = open_table(x, request)
+    adapter = table_adapter_of(type(x))  # type: ignore[arg-type]
+    table = adapter and adapter.open(x, request)
     return type(table) is Table and table.dtype.kind != "f"
 
 
@@ -39,26 +35,25 @@ def as_matrix(src: Any, operation: str, *cast: Any) -> Any:
     return read_for(src, _SRC._replace(operation=operation), read_cast(operation, *cast))
 
 
-def convert(x: Any, request: Request, dtype: Any, axes: Any, order: Any, *cast: Any) -> Any:
+def convert(x: Any, dtype: Any, axes: Any, order: Any, *cast: Any) -> Any:
     """`cast` is scale, shift, saturate and rounding."""
-    table = open_table(x, request)
-    if type(table) is not Table:
-        return None if table is None else convert_if_plain(table, dtype, axes, order, *cast)
-    operation = request.operation
-    target = table.dtype if dtype is None else as_dtype(dtype, operation)
-    is_turned = axes is not None and normalize_axes(axes, len(table.shape), operation) == (1, 0)
-    if not is_engine_dtype(target):
+    if (adapter := table_adapter_of(type(x))) is None:  # type: ignore[arg-type]
         return None
-    table.check(target, request)
-    return table.converted(target, request, is_turned, order, *cast)
+    if type(table := adapter.open(x, _X)) is not Table:
+        return None if table is None else convert_if_plain(table, dtype, axes, order, *cast)
+    target = table.dtype if dtype is None else as_dtype(dtype, "convert")
+    if table.null:
+        table.check(target, _X)
+    is_turned = axes is not None and normalize_axes(axes, len(table.shape), "convert") == (1, 0)
+    return table.converted(target, "convert", is_turned, order, cast)
 
 
 def copyto(dst: Any, src: Any, casting: str, *cast: Any) -> bool:
-    if table_adapter_of(type(src)) is None:  # type: ignore[arg-type]
+    if (adapter := table_adapter_of(type(src))) is None:  # type: ignore[arg-type]
         return False
     is_plain = type(dst) is np.ndarray or framework_of(dst).kind == "torch"
-    if not is_plain or type(table := open_table(src, _SRC)) is not Table:
+    if not is_plain or type(table := adapter.open(src, _SRC)) is not Table:
         return False
     dtype = dst.dtype if type(dst) is np.ndarray else read(dst, _DST).dtype
     table.check(dtype, _SRC, casting)
-    return table.fill(dst, False, *cast)
+    return fill_from_columns(table.columns, dst, False, table.dtype, *cast)

@@ -27,7 +27,11 @@ class Polars(TableAdapter):
                 if _has_null(column):
                     in_column = request._replace(name=self.name_null(x, position, request))
                     masks.check_nulls_survive(in_column, request.cast.dtype)
-        return ndarray.read_values(x, request)
+        try:
+            return ndarray.read_values(x, request)
+        except RuntimeError:  # in place of the ValueError that NumPy asks for
+            request.allow_copy("does not lie in memory as one array", "leave copy=False out")
+            raise
 
 
 def _is_frame(x: Any) -> bool:

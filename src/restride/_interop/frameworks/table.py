@@ -33,19 +33,20 @@ class Table(NamedTuple):
         if casting != "unsafe":
             check_cast(self.dtype, dtype, casting, request.operation)
 
-    def fill(self, dst: Any, is_turned: bool, *cast: Any) -> bool:
-        """`cast` is scale, shift, saturate and rounding. It declines as any native path does."""
-        return _native.fill_from_columns(self.columns, dst, is_turned, self.dtype, *cast)
-
     def converted(
-        self, dtype: DType, request: Request, is_turned: bool, order: Order, *cast: Any
+        self, dtype: DType, operation: str, is_turned: bool, order: Order, cast: tuple[Any, ...]
     ) -> NDArray[Any] | None:
-        shape, axes = self.shape[::-1] if is_turned else self.shape, ()
+        """`cast` is scale, shift, saturate and rounding. It declines as any native path does."""
+        columns, shape, _, common, _, is_by_rows = self
+        if not is_engine_dtype(dtype):
+            return None
+        shape, axes = shape[::-1] if is_turned else shape, ()
         if type(order) is not str or order != "C":
-            strides = (2, 1) if self.is_by_rows != is_turned else (1, 2)
-            axes = memory_order(order, shape, strides[: len(shape)], request.operation)  # type: ignore[assignment]
+            strides = (2, 1) if is_by_rows != is_turned else (1, 2)
+            axes = memory_order(order, shape, strides[: len(shape)], operation)  # type: ignore[assignment]
         result = _native.empty(shape, dtype, axes)
-        return result if self.fill(result, is_turned, *cast) else None
+        is_filled = _native.fill_from_columns(columns, result, is_turned, common, *cast)
+        return result if is_filled else None
 
 
 class TableAdapter(Adapter):
@@ -81,16 +82,16 @@ class TableAdapter(Adapter):
         return Table(columns, shape, dtypes, _common(dtypes, bool(null)), null, self.is_by_rows)
 
     def read(self, x: Any, request: Request) -> NDArray[Any]:
-        table = self.open(x, request) if request.may_copy else None
+        cast = request.cast or NO_CAST
+        is_numeric = cast.dtype is None or is_engine_dtype(cast.dtype)
+        table = self.open(x, request) if request.may_copy and is_numeric else None
         if type(table) is not Table:
             return self.read_whole(x, request)
-        cast = request.cast or NO_CAST
         target = cast.target_for(table.dtype)
         if table.dtypes == (target,) and not table.null:
             return self.read_whole(x, request) if self.may_share(x) else _matrix(table, request)
         table.check(target, request, request.casting)
-        # Factors apply to the common dtype.
-        if cast.factors or not is_engine_dtype(target):
+        if cast.factors:  # they apply to the common dtype
             return _matrix(table, request)
         return _matrix(table, request, target, *cast.options)
 
@@ -107,7 +108,7 @@ def _matrix(
     rounds: bool = False,
 ) -> NDArray[Any]:
     cast = None, None, saturate, "nearest" if rounds else "trunc"
-    result = table.converted(table.dtype if dtype is None else dtype, request, False, "K", *cast)
+    result = table.converted(table.dtype if dtype is None else dtype, request.operation, False, "K", cast)
     assert result is not None
     return result
 

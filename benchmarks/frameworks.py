@@ -4,8 +4,9 @@
     python benchmarks/frameworks.py rearrange   # einops with a copy, from 1 KiB
     python benchmarks/frameworks.py prefetch    # a loop with and without it, to the CPU
 
-Each figure is Restride's time over the other's, from the best of several alternating runs. It fails
-if a target is missed. It needs PyTorch, JAX and einops.
+Each ratio is Restride's time over the other's, from the best of several alternating runs. It fails
+if that misses a target. Beside it is the median of the ratios of neighbouring runs, which a machine
+whose speed drifts disturbs less. It needs PyTorch, JAX and einops.
 """
 
 import argparse
@@ -143,25 +144,33 @@ def prefetching() -> Iterator[Case]:
             return torch.autograd.grad(loss(w, batch), w)[0][0, 0].item()
 
         jax_loss = functools.partial(jax.jit(jax.value_and_grad(loss)), jax.numpy.asarray(weights))
-        for kind, step, plain in [
-            ("jax", lambda batch, jax_loss=jax_loss: float(jax_loss(batch)[0]), load),
-            ("torch", torch_step, load_tensors),
+
+        def jax_step(batch: Any, jax_loss: Any = jax_loss) -> float:
+            return float(jax_loss(batch)[0])
+
+        for name, kind, step, plain in [
+            ("PyTorch", "torch", torch_step, load_tensors),
+            ("JAX, against NumPy's arrays", "jax", jax_step, load),
+            ("JAX, against device_put", "jax", jax_step, lambda f=load: map(jax.device_put, f())),
+            ("JAX, both with NumPy's arrays", "numpy", jax_step, load),
         ]:
             ahead = functools.partial(
                 lambda load, kind: rs.prefetch(load(), "cpu", kind=kind), load, kind
             )
-            yield f"{kind}, batches of {rows} x {width}", loop(step, ahead), loop(step, plain), 1.05
+            yield f"{rows} x {width}, {name}", loop(step, ahead), loop(step, plain), 1.05
 
 
-def best_times(calls: tuple[Call, Call], seconds: float) -> list[float]:
-    best, deadline, rounds = [np.inf, np.inf], time.perf_counter() + seconds, 0
-    while rounds < 4 or time.perf_counter() < deadline:
-        for index in (rounds % 2, 1 - rounds % 2):
+def times_of(calls: tuple[Call, Call], seconds: float) -> Any:
+    """A row for each round."""
+    rounds: list[list[float]] = []
+    deadline = time.perf_counter() + seconds
+    while len(rounds) < 4 or time.perf_counter() < deadline:
+        rounds.append([0, 0])
+        for index in (len(rounds) % 2, 1 - len(rounds) % 2):
             start = time.perf_counter()
             calls[index]()
-            best[index] = min(best[index], time.perf_counter() - start)
-        rounds += 1
-    return best
+            rounds[-1][index] = time.perf_counter() - start
+    return np.array(rounds)
 
 
 def main() -> None:
@@ -171,13 +180,15 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=1.0, help="for each case (default: 1)")
     args = parser.parse_args()
     warnings.filterwarnings("ignore", ".*(fork|worker processes)")
-    print("| Case | Restride, ms | Without it, ms | Ratio | |\n|---|---|---|---|---|")
+    print("| Case | Restride, ms | Without it, ms | Ratio | Median | |\n|---|---|---|---|---|---|")
     has_missed = False
     for name, ours, theirs, most in suites[args.suite]():
-        mine, other = best_times((ours, theirs), args.seconds)
+        times = times_of((ours, theirs), args.seconds)
+        (mine, other), median = times.min(0), np.median(times[:, 0] / times[:, 1])
         has_missed |= mine > most * other
         verdict = "" if mine <= most * other else f"MISSED {most:g}"
-        print(f"| {name} | {mine * 1e3:.3g} | {other * 1e3:.3g} | {mine / other:.2f} | {verdict} |")
+        figures = f"{mine * 1e3:.3g} | {other * 1e3:.3g} | {mine / other:.2f} | {median:.2f}"
+        print(f"| {name} | {figures} | {verdict} |", flush=True)
     sys.exit(has_missed)
 
 

@@ -18,10 +18,11 @@ from numpy.typing import NDArray
 
 from restride._api.trees import Moved, move_tree, to_on_host
 from restride._copy.description import Call
+from restride._core._native import to_if_plain
 from restride._core.cast import NO_CAST
 from restride._core.errors import warn_caller
 from restride._interop.containers import reaches
-from restride._interop.frameworks.registry import FRAMEWORKS, Kind, check_kind
+from restride._interop.frameworks.registry import FRAMEWORKS, Kind, check_kind, framework_named
 from restride._runtime.device import CPU, Device, DeviceLike, usable_device
 from restride._runtime.locking import is_inside_a_call, wait_until
 from restride._runtime.stream import Stream, as_default
@@ -138,7 +139,7 @@ def prefetch(
         )
     # On the caller's thread: a DataLoader forks its workers and draws its seed here.
     feeder = _Feeder(iter(batches), device, operator.index(depth), transform, kind)
-    results = _consume(feeder)
+    results = feeder.results()
     next(results)  # loading starts now, and from here on dropping the generator stops it
     return results
 
@@ -186,8 +187,11 @@ class _Feeder:
         self._orders: SimpleQueue[None] = SimpleQueue()  # one for each batch to load
         self._ordered = 0  # and not yet taken. The thread is idle while this is 0.
         self._pace, self._quick_loads, self._enough = _Pace.AHEAD, 0, _ENOUGH_LOADS
-        self._usual_seconds = 0.0
         self._may_inline = device is CPU and transform is None
+        self._copy_on_host: Callable[..., Any] | None = None
+        if self._may_inline:
+            is_native = framework_named(kind).is_made_natively
+            self._copy_on_host = to_if_plain if is_native else to_on_host
         # Its first load draws the sampler's seed. Before the consumer waits for it, that would race
         # with the consumer's own draws, or with those of a second loader.
         self._starts_late = type(batches).__name__ == "_SingleProcessDataLoaderIter"
@@ -233,16 +237,14 @@ class _Feeder:
         if batch is _FINISHED or self._is_stopped:
             return _FINISHED
         batch = self._upload(batch)
-        seconds = time.perf_counter() - start
-        # On the thread, a load may include a wait for the GIL. So only the quick ones tell.
-        self._quick_loads += seconds < _QUICK_SECONDS
-        self._usual_seconds += (seconds - self._usual_seconds) / 16
+        # A load may include a wait for the GIL. So only the quick ones tell.
+        self._quick_loads += time.perf_counter() - start < _QUICK_SECONDS
         return batch
 
     def _upload(self, batch: Any) -> Any:
         """This has finished with whatever the loader can reach by the time it returns."""
-        if self._device is CPU and self._transform is None:
-            copied = to_on_host(batch, None, False, self._kind, ())
+        if self._copy_on_host is not None:
+            copied = self._copy_on_host(batch, None, False, self._kind, ())
             if copied is not None:
                 return copied
         call = Call("prefetch", self._stream, non_blocking=True)
@@ -255,18 +257,46 @@ class _Feeder:
         with as_default(self._stream):
             return moved.transformed(self._transform, self._kind, "prefetch")
 
-    def take(self) -> Any:
-        """The next batch as it is yielded, or an `_End`."""
-        if self._ordered or self._pace is not _Pace.INLINE:
-            batch = self._take_from_thread()
-        else:
-            batch = self._context.run(self._load)
-            if self._usual_seconds > 2 * _QUICK_SECONDS:
-                # Each return makes the next try rarer.
-                self._pace, self._quick_loads, self._enough = _Pace.AHEAD, 0, 2 * self._enough
-                self._order(self._depth)
-        # On the consumer's thread, whose current stream the framework orders after the upload.
-        return batch.as_kind(self._kind, "prefetch") if type(batch) is Moved else batch
+    def results(self) -> Generator[Any, None, None]:
+        """None once the thread has started, and then the batches.
+
+        A step leaves the caches cold, so that each call on the way to a quick batch costs
+        microseconds. Hence one loop, which holds neither a batch that it has yielded nor an error.
+        """
+        run, clock, usual_seconds = self._context.run, time.perf_counter, 0.0
+        copy: Any = self._copy_on_host
+        try:
+            self.thread.start()
+            yield None
+            while True:
+                if self._ordered or self._pace is not _Pace.INLINE:
+                    held, usual_seconds = [self._take_from_thread()], 0.0
+                else:
+                    start = clock()
+                    if (loaded := run(next, self._batches, _FINISHED)) is _FINISHED:
+                        return
+                    held = [copy(loaded, None, False, self._kind, ())]
+                    if held[0] is None:
+                        held[0] = run(self._upload, loaded)
+                    del loaded
+                    usual_seconds += (clock() - start - usual_seconds) / 16
+                    if usual_seconds > 2 * _QUICK_SECONDS:
+                        self._return_to_thread()
+                if type(held[0]) is _End:
+                    break
+                if type(held[0]) is Moved:
+                    # Here, since the framework orders this thread's stream after the upload.
+                    held[0] = held[0].as_kind(self._kind, "prefetch")
+                yield held.pop()
+            if held[0].error is not None:
+                raise held.pop().error
+        finally:
+            self.stop()
+
+    def _return_to_thread(self) -> None:
+        """Each return makes the next try rarer."""
+        self._pace, self._quick_loads, self._enough = _Pace.AHEAD, 0, 2 * self._enough
+        self._order(self._depth)
 
     def _take_from_thread(self) -> Any:
         if not self._ordered:
@@ -284,10 +314,8 @@ class _Feeder:
             self._draws = None
         if self._pace is _Pace.AHEAD and self._may_inline and self._quick_loads >= self._enough:
             self._pace = _Pace.INLINE
-        if self._pace is _Pace.INLINE and not self._ordered:
-            self._usual_seconds = 0.0
-            if _needs_its_thread(self._batches):
-                self._pace, self._may_inline = _Pace.AHEAD, False
+        if self._pace is _Pace.INLINE and not self._ordered and _needs_its_thread(self._batches):
+            self._pace, self._may_inline = _Pace.AHEAD, False
         if self._pace is _Pace.AHEAD:
             self._order(self._depth)
         return batch
@@ -367,19 +395,6 @@ def _needs_its_thread(batches: Iterator[Any]) -> bool:
         return issubclass(type(found), threading.local) or type(found).__module__ == "sqlite3"
 
     return reaches([batches], is_tied)
-
-
-def _consume(feeder: _Feeder) -> Generator[Any, None, None]:
-    try:
-        feeder.thread.start()
-        yield None
-        # In a list, so that this frame holds neither a batch that was yielded nor an error.
-        while not isinstance((held := [feeder.take()])[0], _End):
-            yield held.pop()
-        if held[0].error is not None:
-            raise held.pop().error
-    finally:
-        feeder.stop()
 
 
 @atexit.register

@@ -42,7 +42,7 @@ def convert(unwatched: Callable[..., Any], x: Any, *arguments: Any) -> Any:
     """`unwatched` is the whole call, for an operator to run. It has `convert_now`'s arguments."""
     if (framework := framework_of(x)) is NUMPY:
         if arguments[3] is not None or arguments[4] is not None:
-            factors = placed(x, arguments[1], *arguments[3:5], "convert")
+            factors = placed(x, arguments[1], arguments[3], arguments[4], "convert")
             arguments = *arguments[:3], *factors, *arguments[5:]
         result = tables.convert(x, *arguments)
         return convert_now(x, *arguments) if result is None else result

@@ -27,7 +27,7 @@ from restride._interop.frameworks.adapter import Framework
 from restride._interop.frameworks.registry import NUMPY, check_kind, framework_of
 from restride._interop.labels import placed
 from restride._interop.protocols.dlpack import in_native_order
-from restride._interop.readers import read, read_for
+from restride._interop.readers import read_for
 from restride._interop.request import ArrayOrTensor, Request
 from restride._runtime.device import CPU, Device
 from restride._tensor import Tensor

@@ -108,7 +108,9 @@ def _matrix(
     rounds: bool = False,
 ) -> NDArray[Any]:
     cast = None, None, saturate, "nearest" if rounds else "trunc"
-    result = table.converted(table.dtype if dtype is None else dtype, request.operation, False, "K", cast)
+    result = table.converted(
+        table.dtype if dtype is None else dtype, request.operation, False, "K", cast
+    )
     assert result is not None
     return result
 

@@ -138,7 +138,8 @@ def measure(devices):
     for thread in threading.enumerate():
         if thread.name == "restride-stream":  # it ends after an idle second
             thread.join(10)
-    sys._clear_type_cache()  # it keeps up to 4,096 names alive
+    # The cache of types keeps up to 4,096 names alive.
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
     everywhere = {*devices, rs.Device("cpu")}
     for device in everywhere:
         device.trim()

@@ -131,6 +131,7 @@ def test_bytes_are_one_string_for_an_array_of_strings():
 
 
 def test_a_mapping_stays_open_while_it_is_viewed():
+    pytest.importorskip("torch")
     mapping = mmap.mmap(-1, 4)
     rs.copyto(mapping, b"data")
     exported = rs.view(mapping).torch()

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from support import capsules
 from support.exchange import Offers, aligned
-from support.peers import Peer
+from support.peers import Peer, needing
 from support.system import run_python
 
 import restride as rs
@@ -20,7 +20,7 @@ torch = Peer("torch")
 EXPORTS = {
     "index": lambda tensor: tensor[1:],
     "numpy": lambda tensor: tensor.numpy()[1:],
-    "torch": lambda tensor: tensor.torch()[1:],
+    "torch": needing("torch", lambda tensor: tensor.torch()[1:]),
     "buffer": memoryview,
     "np.asarray": np.asarray,
     "np.from_dlpack": np.from_dlpack,
@@ -40,6 +40,7 @@ def test_an_export_keeps_the_owner_alive_and_no_longer(export):
 
 
 def test_jax_keeps_the_owner_alive():
+    pytest.importorskip("jax")
     owner = aligned()
     watcher, exported = weakref.ref(owner), rs.view(owner).jax(copy=False)
     del owner
@@ -70,12 +71,22 @@ def test_a_deleter_may_run_without_the_gil_on_a_thread_that_python_never_saw():
     assert watcher() is None
 
 
-def test_exit_is_clean_with_live_arrays_and_busy_daemon_threads():
-    code = """
-        import threading, time, jax.numpy as jnp, numpy as np, pyarrow as pa, torch, restride as rs
+@pytest.mark.parametrize("peers", [("jax", "pyarrow", "torch"), ()], ids=["peers", "alone"])
+def test_exit_is_clean_with_live_arrays_and_busy_daemon_threads(peers):
+    for peer in peers:
+        pytest.importorskip(peer)
+    with_peers = """
+        import jax.numpy as jnp, numpy as np, pyarrow as pa, torch, restride as rs
         made = [np.ones(64, "f4"), torch.ones(64), jnp.ones(64), pa.array([1], "i4"), bytearray(4)]
         views = [rs.view(x) for x in made]
         alive = [(t.numpy(), t.torch(), t.jax(), memoryview(t), t.__dlpack__()) for t in views]
+    """
+    alone = """
+        import numpy as np, restride as rs
+        alive = [(t.numpy(), memoryview(t), t.__dlpack__()) for t in [rs.view(bytearray(4))]]
+    """
+    code = """
+        import threading, time
         alive.append(alive)
 
         def work():
@@ -89,7 +100,7 @@ def test_exit_is_clean_with_live_arrays_and_busy_daemon_threads():
             threading.Thread(target=work, daemon=True).start()
         time.sleep(0.05)
     """
-    assert run_python(code).stderr == ""
+    assert run_python((with_peers if peers else alone) + code).stderr == ""
 
 
 def test_import_and_use_load_no_framework():

@@ -61,6 +61,7 @@ def test_each_kind_gives_its_own(kind, scheme):
 @pytest.mark.parametrize("place", ["opencl:0", pytest.param("cuda:0", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("scheme", ["int4", "nvfp4", "q8_0"])
 def test_device_arrays_stay_on_their_device(place, scheme):
+    pytest.importorskip("pyopencl" if place == "opencl:0" else "cuda.bindings")
     q, plain = check_round_trip(rs.view(X).to(place, non_blocking=True), scheme)
     for source in (q, plain):
         wide = rs.view(np.zeros((6, 100), F32)).to(place)

@@ -5,6 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
+from support.peers import needing
 
 import restride as rs
 from restride._runtime.pending import Pending
@@ -43,12 +44,18 @@ READS = [
     copied_out,
     rs.convert,
     rs.Tensor.to,
-    rs.Tensor.jax,
+    needing("jax", rs.Tensor.jax),
     lambda tensor: [tensor.item()],
-    lambda tensor: tensor.torch(copy=True),
+    needing("torch", lambda tensor: tensor.torch(copy=True)),
     lambda tensor: rs.asarray(tensor, "int8"),
 ]
-RELEASED_EXPORTS = [rs.Tensor.numpy, rs.Tensor.torch, memoryview, np.asarray, np.from_dlpack]
+RELEASED_EXPORTS = [
+    rs.Tensor.numpy,
+    needing("torch", rs.Tensor.torch),
+    memoryview,
+    np.asarray,
+    np.from_dlpack,
+]
 LASTING_EXPORTS = [lambda tensor: tensor.data_ptr, lambda tensor: tensor.__array_interface__]
 
 

@@ -5,6 +5,7 @@ neither skips nor fails. A test asks by importing the peer itself, or with `pyte
 Restride's own imports never count, so a call that needs a peer by mistake still fails.
 """
 
+import functools
 import importlib
 import re
 import traceback
@@ -42,6 +43,17 @@ class Peer:
         if attribute.startswith("__"):  # pytest asks each global whether it is a test or a fixture
             raise AttributeError(attribute)
         return getattr(importlib.import_module(self.__name), attribute)
+
+
+def needing(peer, function):
+    """`function`, for a list of cases in which only it needs `peer`."""
+
+    @functools.wraps(function)
+    def call(*arguments):
+        pytest.importorskip(peer)
+        return function(*arguments)
+
+    return call
 
 
 def pytest_addoption(parser):

@@ -7,13 +7,12 @@ from contextlib import ExitStack, suppress
 from typing import TypeVar
 
 from restride._core import _native
+from restride._core.locks import Lock
 
 T = TypeVar("T")
 
 _MOST_SHARERS = 16
 _BYTES_FOR_A_THREAD = 2**18
-
-from restride._core.locks import Lock
 
 
 class Background:

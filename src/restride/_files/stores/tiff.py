@@ -1,7 +1,6 @@
 """The pages of a TIFF file as a store. tifffile decodes each strip or tile, on any thread."""
 
 import math
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -10,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from restride._core.layout import Shape
+from restride._core.locks import Lock
 from restride._files.background import share, sharers
 from restride._files.blocks import Block, chunks_meeting, extents_of, overlap, within
 from restride._files.copies import cast_into
@@ -30,7 +30,7 @@ class Pages(Store):
         self, series: Any, name: str, guard: Callable[[], AbstractContextManager[None]]
     ) -> None:
         self.name, self.shape, self.dtype = name, tuple(series.shape), np.dtype(series.dtype)
-        self._series, self._guard, self._lock = series, guard, threading.Lock()
+        self._series, self._guard, self._lock = series, guard, Lock()
         page = series.keyframe
         lengths = [n for n in self.shape if n > 1]
         outer = lengths[: len(lengths) - sum(n > 1 for n in page.shaped)]

@@ -282,3 +282,4 @@ def test_quick_loads_for_the_cpu_move_to_the_consumer_and_slow_ones_back(monkeyp
 
 def test_a_loader_inside_a_with_block_stays_on_its_thread(monkeypatch):
     assert not any(loading_threads(monkeypatch, block=threading.RLock))
+    assert not any(loading_threads(monkeypatch, block=contextlib.suppress))  # written in Python

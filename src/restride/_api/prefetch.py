@@ -390,7 +390,9 @@ def _needs_its_thread(batches: Iterator[Any]) -> bool:
     """Whether the loader is inside a `with` block, or holds something that is tied to a thread."""
 
     def is_tied(found: Any) -> bool:
-        if type(found) in (types.MethodType, types.BuiltinMethodType):
+        # From Python 3.14, the frame holds the method unbound, beside its object.
+        unbound = types.FunctionType, types.MethodDescriptorType
+        if type(found) in (types.MethodType, types.BuiltinMethodType, *unbound):
             return getattr(found, "__name__", None) == "__exit__"
         return issubclass(type(found), threading.local) or type(found).__module__ == "sqlite3"
 

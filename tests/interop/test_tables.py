@@ -183,12 +183,14 @@ def test_a_table_may_overlap_its_destination():
         lambda chunks: chunks.to_pandas().astype("category"),
     ],
 )
-def test_a_single_column(wrap):
+def test_a_single_column(wrap, tmp_path):
     rng = np.random.default_rng(3)
     for column in MIXED.values():
         x = wrap(in_chunks(column, rng))
         assert_same_values(rs.convert(x), column)
         assert_same_values(rs.asarray(x).numpy(), column)
+        rs.save(tmp_path / "column.npy", x)
+        assert_same_values(np.load(tmp_path / "column.npy"), column)
         assert_same_values(rs.convert(x, "f4", axes=(0,)), expected_cast(column, np.dtype("f4")))
 
 

@@ -44,6 +44,13 @@ def pytest_runtest_setup(item):
         pytest.skip("it needs an NVIDIA GPU: run `make test-gpu`")
 
 
+@pytest.fixture(autouse=True)
+def _forget_warm_calls():
+    """They hold on to the methods and traits of back ends, which tests patch."""
+    if (warm := sys.modules.get("restride._copy.warm")) is not None:
+        warm.forget()
+
+
 @pytest.fixture(scope="session")
 def native_engines():
     return [NativeEngine(isa) for isa in _native.supported_isas()]

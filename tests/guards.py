@@ -17,6 +17,8 @@ RACES, TREES, SCALING = "copy/test_races.py", "copy/test_trees.py", "copy/test_s
 INTERRUPTS, FAILURES = "copy/test_interrupts.py", "copy/test_failures.py"
 THREADS, CUDA = "copy/test_threaded_programs.py", "interop/test_cuda_exchange.py"
 HOST, STACK, POOLS = "copy/test_host.py", "copy/test_stack.py", "copy/test_pools.py"
+WARM, STREAMS = "copy/test_warm.py", "interop/test_pytorch_streams.py"
+LIBRARIES = "interop/test_gpu_libraries.py"
 
 
 class Guard(NamedTuple):
@@ -43,7 +45,7 @@ GUARDS = {
         after_table=("() if after is DONE else (after,)", "()", SCALING),
         note_read=("source.reads[self] = event", "pass", RACES),
         note_write=("target.write, target.reads = event, {}", "pass", RACES),
-        keep_alive=("event._kept = dst, src, kept, arguments", "pass", RACES),
+        keep_alive=("event._kept = dst, src, more, kept, arguments", "pass", RACES),
         across_drivers=("if not self.backend.follow(", "if None is self.backend.follow(", RACES),
         pass_failures_on=("failure = cause._failure or failure", "pass", FAILURES),
         interrupted_command=("event._fence or self._fence_of(event)", "event._fence", INTERRUPTS),
@@ -74,6 +76,41 @@ GUARDS = {
         released_export=("own.submit(own.backend.record, (), storage, None)", "pass", CUDA),
         unknown_stream=("storage.settle(True)", "pass", CUDA),
         hand_over=("queue.join(event)", "pass", CUDA),
+        follow_default=("queue.join(newest)", "pass", STREAMS),
+        default_follows=("follow_default(context, context.queue)", "pass", STREAMS),
+        lasting_stream=("stream.is_lent or ", "", STREAMS),
+        adopted_block=("queue.submit(queue.backend.record, (), storage, None)", "pass", LIBRARIES),
+    ),
+    **_in(
+        "_runtime/stream",
+        unfenced_work=("fence_the_unfenced(context)", "pass", STREAMS),
+    ),
+    **_in(
+        "_copy/warm",
+        constant_options=("all(map(_is_constant, parts))", "True", WARM),
+        own_stream=(" and queue.backend is context.backend", "", WARM),
+        busy_host_tensor=("if storage.pending is not None and", "if False and", WARM),
+        staging_in_use=("target, None, loan)", "target, None, None)", WARM),
+        warm_download=("event.wait()", "pass", WARM),
+        warm_after_default=(
+            "on_stream(native, external.follow_default, (context, queue))",
+            "pass",
+            STREAMS,
+        ),
+        warm_overlap=("elif nearest < dst - src < farthest:", "elif False:", STREAMS),
+        warm_keep_alive=(
+            "(command, dst, src), None, None, kept",
+            "(command, dst, src), *[None] * 3",
+            STREAMS,
+        ),
+    ),
+    **_in(
+        "_copy/export",
+        lent_result=("hand_over_on(storage, consumer", "(storage, consumer", LIBRARIES),
+    ),
+    **_in(
+        "_api/any_array",
+        donation=("result.wait()", "pass", LIBRARIES),
     ),
     **_in(
         "_copy/run",

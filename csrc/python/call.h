@@ -51,7 +51,7 @@ class Call {
   bool is_unwatched = false;  // PyTorch has been asked: see `pytorch::is_ready`
 
  private:
-  static constexpr int kFew = 8;
+  static constexpr int kFew = 24;
   int count_ = 0;
   PyObject *dict_ = nullptr, *key_ = nullptr;
   PyObject* few_[kFew];

@@ -1,7 +1,7 @@
 // `Loan(value, home)` appends `value` to the list `home` when it is destroyed. A `__del__` would
 // do the same, but Python runs signal handlers inside one and then discards their exceptions.
 #include "interop/storage.h"
-#include "python/bindings.h"
+#include "python/call.h"
 
 namespace restride::python {
 namespace {
@@ -14,7 +14,7 @@ struct Loan {
 
 int initialise(Loan* self, PyObject* args, PyObject*) {
   PyObject *value, *home;
-  if (!PyArg_ParseTuple(args, "OO", &value, &home)) return -1;
+  if (!PyArg_UnpackTuple(args, "Loan", 2, 2, &value, &home)) return -1;
   Py_XSETREF(self->value, Py_NewRef(value));
   Py_XSETREF(self->home, Py_NewRef(home));
   return 0;
@@ -49,12 +49,29 @@ PyType_Slot slots[] = {
 PyType_Spec spec = {"restride._core._native.Loan", sizeof(Loan), 0,
                     Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};
 
+const Name kPop = "pop";
+PyTypeObject* loan_class;  // set during the import
+
+// shelves, key
+PyObject* borrow(PyObject* const* args, Call& call) {
+  PyObject* const shelf = PyObject_GetItem(args[0], args[1]);
+  PyObject* const value = shelf ? PyObject_CallMethodNoArgs(call.keep(shelf), kPop) : nullptr;
+  if (!value) return PyErr_Clear(), nullptr;
+  call.keep(value);
+  PyObject* const object = call.keep(loan_class->tp_alloc(loan_class, 0));
+  auto* const loan = reinterpret_cast<Loan*>(object);
+  loan->value = Py_NewRef(value), loan->home = Py_NewRef(shelf);
+  return object;
+}
+
 }  // namespace
 
 void bind_loan(nb::module_& module) {
   PyObject* const type = PyType_FromSpec(&spec);
   if (!type) throw nb::python_error();
-  module.attr("Loan") = nb::steal(type);
+  loan_class = reinterpret_cast<PyTypeObject*>(type);
+  module.attr("Loan") = nb::handle(type);
+  add_function<borrow, 2>(module, "borrow");
 }
 
 }  // namespace restride::python

@@ -18,6 +18,9 @@ NB_MODULE(_native, module) {
   bind_host_pool(module);
   bind_block_cache(module);
   bind_turns(module);
+  bind_warm_calls(module);
+  bind_submit(module);
+  bind_cuda_calls(module);
   bind_loan(module);
   bind_replay(module);
   bind_interop(module);

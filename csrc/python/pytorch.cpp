@@ -120,8 +120,7 @@ bool read_type(const dlpack::Description& from, Operand& operand) {
 }
 
 bool read_layout(const dlpack::Description& from, Operand& operand) {
-  if (from.device_type != dlpack::kCpu || from.ndim > NPY_MAXDIMS || !read_type(from, operand) ||
-      (from.ndim && !from.strides)) {
+  if (from.ndim > NPY_MAXDIMS || !read_type(from, operand) || (from.ndim && !from.strides)) {
     return false;
   }
   operand.data = reinterpret_cast<char*>(std::uintptr_t(from.data) + from.byte_offset);
@@ -152,15 +151,27 @@ bool is_ready(Call& call) {
   return call.is_unwatched = torch && torch->api && !is_watching(*torch);
 }
 
-bool read(PyObject* object, Operand& operand, Call& call) {
-  if (!read_data(object, operand, call, true)) return false;
+bool is_on_gpu(PyObject* object) {
+  if (object == Py_None || PyArray_CheckExact(object)) return false;
+  const Library* const torch = find_library();
+  PyObject* const type = interop::as_object(Py_TYPE(object));
+  if (!torch || !torch->api || (type != torch->tensor_class && type != torch->parameter_class)) {
+    return false;
+  }
+  dlpack::Description description;
+  if (torch->api->describe_object(object, &description) != 0) return decline_after_error();
+  return description.device_type == dlpack::kCuda;
+}
+
+bool read(PyObject* object, Operand& operand, Call& call, OnGpu* gpu) {
+  if (!read_data(object, operand, call, true, gpu)) return false;
   const Library& torch = *library;
   return operand.type.scalar < Scalar::Float32 ||
          !is_true(Py_TYPE(torch.requires_grad)->tp_descr_get(torch.requires_grad, object, {})) ||
          !is_true(PyObject_CallNoArgs(torch.is_grad_enabled));
 }
 
-bool read_data(PyObject* object, Operand& operand, Call& call, bool holds) {
+bool read_data(PyObject* object, Operand& operand, Call& call, bool holds, OnGpu* gpu) {
   const Library* const torch = find_library();
   PyObject* const type = interop::as_object(Py_TYPE(object));
   // The export looks at neither the negative nor the conjugate bit, and would give the wrong sign.
@@ -177,12 +188,17 @@ bool read_data(PyObject* object, Operand& operand, Call& call, bool holds) {
   if (holds) call.keep(storage);
   dlpack::Description description;
   if (torch->api->describe_object(object, &description) != 0) return decline_after_error();
+  if (gpu && description.device_type == dlpack::kCuda) {
+    *gpu = {description.device_id, storage};
+  } else if (description.device_type != dlpack::kCpu) {
+    return false;
+  }
   if (!read_layout(description, operand)) return false;
   const bool is_complex = operand.type.scalar >= Scalar::Complex64;
   // A slice of a freed storage is exported as NULL plus its offset, which looks like a pointer.
   const bool may_be_freed = std::uintptr_t(operand.data) < kLargestOffset && operand.count();
   if (!is_complex && !may_be_freed) return true;
-  if (!holds) return read_data(object, operand, call, true);
+  if (!holds) return read_data(object, operand, call, true, gpu);
   if (is_complex && is_true(PyObject_CallOneArg(torch->is_conj, object))) return false;
   if (!may_be_freed) return true;
   PyObject* const address = PyObject_CallOneArg(torch->data_ptr, storage);

@@ -6,13 +6,22 @@
 
 namespace restride::python::pytorch {
 
+// Where a tensor is, if not on the host.
+struct OnGpu {
+  int ordinal = -1;
+  PyObject* memory = nullptr;  // its storage, which the call keeps
+};
+
 // False for any other object, and for a tensor that is unusual, or that autograd, a tracer, a mode
-// or a transform follows.
-bool read(PyObject* object, Operand& operand, Call& call);
+// or a transform follows. One on a GPU is read only for a caller that gives `gpu`.
+bool read(PyObject* object, Operand& operand, Call& call, OnGpu* gpu = nullptr);
+
+// A quick look, which says nothing about whether it can be read.
+bool is_on_gpu(PyObject* object);
 
 // Likewise, for a caller that gives no gradient anyway. Unless it `holds` the memory, that stays
 // only until the GIL is next released, which any call into PyTorch may do.
-bool read_data(PyObject* object, Operand& operand, Call& call, bool holds);
+bool read_data(PyObject* object, Operand& operand, Call& call, bool holds, OnGpu* gpu = nullptr);
 
 // Whether PyTorch has been imported, and nothing follows this thread's operations.
 bool is_ready(Call& call);

@@ -58,15 +58,20 @@ bool is_on_device(PyObject* operand) {
 
 bool is_tensor(PyObject* object) { return Py_IS_TYPE(object, interop::tensor_class); }
 
-bool take_turn(PyObject*& dst, PyObject*& src, Call& call) {
-  if (!turns || is_on_device(dst) || is_on_device(src)) return false;
+bool begin_turn(PyObject* dst, PyObject* src, Call& call) {
+  if (!turns) return false;
   PyObject* const thread = call.keep(PyLong_FromUnsignedLong(PyThread_get_thread_ident()));
   PyObject* const turn =
       call.keep(PyTuple_Pack(3, thread, tensors_among(src, call), tensors_among(dst, call)));
   PyObject* const key = call.keep(PyLong_FromVoidPtr(&call));
   if (PyDict_SetItem(turns, key, turn) < 0) throw Raised();
   call.remove_at_end(turns, key);
-  return is_free(turn, dst, src) && unwrap(dst, true, call) && unwrap(src, false, call);
+  return is_free(turn, dst, src);
+}
+
+bool take_turn(PyObject*& dst, PyObject*& src, Call& call) {
+  return !is_on_device(dst) && !is_on_device(src) && begin_turn(dst, src, call) &&
+         unwrap(dst, true, call) && unwrap(src, false, call);
 }
 
 void bind_turns(nb::module_& module) {

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from restride._copy import warm
 from restride._copy.allocation import check_plain_bytes
-from restride._copy.description import Call, read_call, read_cast
+from restride._copy.description import Call, Copy, read_call, read_cast
 from restride._copy.export import export, export_like, to_dlpack
 from restride._copy.single import new_copy
 from restride._core import _native
-from restride._core._native import TensorBase
+from restride._core._native import TensorBase, call_if_warm, warm_calls
 from restride._core.cast import NO_CAST, Rounding
 from restride._core.dtypes import DType
 from restride._core.errors import CopyNeededError
@@ -26,14 +27,16 @@ from restride._runtime.stream import Stream, blocks_on_host
 
 @_native.register_class
 class Tensor(TensorBase):
-    """An array's memory and layout, ready for any library. It computes nothing.
-
-    >>> import restride as rs
-    >>> rs.view(np.arange(6).reshape(2, 3))[::-1, 1].numpy()
-    array([4, 1])
+    """An array's memory and layout, on any device and ready for any library. It computes nothing.
 
     `view`, `asarray` and `empty` make one. It keeps the memory's owner alive, and so does
-    everything exported from it.
+    everything exported from it. Indexing with integers, slices, `...` and `None` gives a view.
+    It offers DLPack, the buffer protocol and both array interfaces, and can be pickled.
+
+    Examples
+    --------
+    >>> rs.view(np.arange(6).reshape(2, 3))[::-1, 1].numpy()
+    array([4, 1])
     """
 
     __slots__ = ()
@@ -76,13 +79,55 @@ class Tensor(TensorBase):
         return map(self.__getitem__, range(self.shape[0]))
 
     def transpose(self, axes: Sequence[int] | None = None) -> "Tensor":
-        """A view with its axes in the order `axes`, or reversed."""
+        """Reorders the axes, without a copy.
+
+        Parameters
+        ----------
+        axes
+            The axes in their new order. By default they are reversed.
+
+        Returns
+        -------
+        Tensor
+            A view of the same memory.
+
+        Raises
+        ------
+        ValueError
+            If `axes` does not name each axis once.
+
+        Examples
+        --------
+        >>> rs.empty((480, 640, 3), "uint8").transpose((2, 0, 1)).shape
+        (3, 480, 640)
+        """
         if axes is None:
             return as_result(relaid(self, self.shape[::-1], self.strides[::-1]))
         return as_result(transposed(self, normalize_axes(axes, self.ndim, "transpose")))
 
     def reshape(self, shape: int | Sequence[int]) -> "Tensor":
-        """A view of the same elements in C order, or ValueError. One length may be -1."""
+        """Gives the same elements, in C order, another shape. It never copies.
+
+        Parameters
+        ----------
+        shape
+            The new lengths. One of them may be -1, which stands for what is left.
+
+        Returns
+        -------
+        Tensor
+            A view of the same memory.
+
+        Raises
+        ------
+        ValueError
+            If the sizes differ, or the strides allow no such view.
+
+        Examples
+        --------
+        >>> rs.empty((2, 6), "uint8").reshape((3, -1)).shape
+        (3, 4)
+        """
         return as_result(
             relaid(self, *reshaped(self.shape, self.strides, self.dtype.itemsize, shape))
         )
@@ -104,24 +149,92 @@ class Tensor(TensorBase):
         non_blocking: bool = False,
         borrow: bool = False,
     ) -> "Tensor":
-        """Always a new, dense and writable copy, on `device` or else beside this one.
+        """Copies the tensor to a device, a dtype or a layout, in one call. It never shares.
 
-        The other options are those of `convert` and `copyto`. A non-blocking download lands in
-        pinned memory, and whatever reads the result waits for it.
+        Parameters
+        ----------
+        device
+            Where the copy is to be, such as "cuda:0". By default it is beside this tensor.
+        dtype
+            The copy's dtype. A narrowing cast happens before a transfer, and a widening one after.
+        axes
+            The axes in their new order. By default they stay as they are.
+        order
+            The copy's layout in memory: "C", "F", "K" (as now), or its axes from the slowest.
+        scale
+            A number or an array to multiply the values by, before the cast.
+        shift
+            A number or an array to add after that.
+        saturate
+            Clamp to the finite range of `dtype`.
+        rounding
+            How floats become integers: "trunc" (towards zero) or "nearest" (ties to even).
+        stream
+            The stream to run on, as in `copyto`.
+        non_blocking
+            Return once the copy is queued. Whatever reads the result waits for it. A download
+            then lands in pinned memory.
+        borrow
+            With `non_blocking`, a promise to leave this memory alone until the result is ready.
+
+        Returns
+        -------
+        Tensor
+            A new, dense and writable tensor.
+
+        Raises
+        ------
+        ValueError
+            If there is no such device, or `axes`, `order`, a factor or `stream` does not fit.
+        TypeError
+            If there is no such cast, or `dtype` holds Python objects.
+        MemoryError
+            If the device has no room.
+
+        Examples
+        --------
+        >>> rs.asarray([[1, 2]]).to("cpu", "float16", axes=(1, 0), scale=0.5).numpy()
+        array([[0.5],
+               [1. ]], dtype=float16)
         """
+        given = device, dtype, axes, order, scale, shift, saturate, rounding, non_blocking, borrow
+        if warm_calls and (made := call_if_warm(None, self, given, stream)) is not None:
+            return made if non_blocking else made.wait()  # type: ignore[no-any-return]
         if non_blocking is False and blocks_on_host(device, stream, non_blocking, borrow):
             options = dtype, axes, order, scale, shift, saturate, rounding
             if (plain := _native.convert_if_plain(self, *options)) is not None:
                 return as_result(plain)
         cast = read_cast("to", dtype, scale, shift, saturate, rounding)
+        if cast.dtype is not None and cast.dtype.hasobject:
+            check_plain_bytes(cast.dtype, "to")
         call = read_call("to", stream, non_blocking, borrow)
         if device is not None and (type(device) is not Device or device._listing is None):
             device = usable_device(device, "to")
         source = self if axes is None else transposed(self, normalize_axes(axes, self.ndim, "to"))
-        return as_result(new_copy(source, device, cast, order, call), "to")
+        result = as_result(new_copy(source, device, cast, order, call), "to")
+        if axes is None or not self._storage.is_host:  # a prepared upload packs `self` as it is
+            copy = Copy(result, source, cast, True)
+            warm.note(None, self, given, lambda: warm.Sample(copy, not call.non_blocking, None))
+        return result
 
     def wait(self) -> "Tensor":
-        """Returns the tensor once it `is_ready`. Raises if the copy that wrote it failed."""
+        """Blocks until the copies that Restride has queued on this memory are over.
+
+        Returns
+        -------
+        Tensor
+            This tensor. In asyncio, `await tensor` gives the same.
+
+        Raises
+        ------
+        RuntimeError
+            If the copy that wrote it has failed.
+
+        Examples
+        --------
+        >>> rs.asarray([1, 2]).to(non_blocking=True).wait().is_ready
+        True
+        """
         self._storage.settle(True)
         return self
 
@@ -131,7 +244,23 @@ class Tensor(TensorBase):
         return self
 
     def item(self) -> Any:
-        """The one element, from any device, as a Python value."""
+        """Reads the only element, from any device.
+
+        Returns
+        -------
+        object
+            A Python number, or whatever NumPy's `item` gives for the dtype.
+
+        Raises
+        ------
+        ValueError
+            If the tensor does not have exactly one element.
+
+        Examples
+        --------
+        >>> rs.asarray([4, 5])[1].item()
+        5
+        """
         if math.prod(self.shape) != 1:
             raise ValueError(
                 f"item: expected one element but the shape is {self.shape}; index the tensor first"
@@ -147,7 +276,28 @@ class Tensor(TensorBase):
     # `True` never shares.
 
     def numpy(self, *, copy: bool | None = None) -> NDArray[Any]:
-        """A NumPy array. It can share any host memory, and keeps the read-only flag."""
+        """Gives a host tensor to NumPy, once the copies queued on it are over.
+
+        Parameters
+        ----------
+        copy
+            True gives a copy. Otherwise the array shares this memory, whatever its layout.
+
+        Returns
+        -------
+        numpy.ndarray
+            It is read-only if it shares read-only memory.
+
+        Raises
+        ------
+        BufferError
+            If the tensor is not on the CPU. Move it with `to("cpu")` first.
+
+        Examples
+        --------
+        >>> rs.asarray([1, 2], "uint8").numpy()
+        array([1, 2], dtype=uint8)
+        """
         if copy is None:
             try:
                 return _native.to_ndarray(self, True)
@@ -162,30 +312,117 @@ class Tensor(TensorBase):
         return array
 
     def torch(self, *, copy: bool | None = None) -> Any:
-        """A PyTorch tensor: a copy if this is read-only, reversed, unaligned or byte-swapped.
+        """Gives the tensor to PyTorch.
 
-        `copy=False` shares read-only memory too, as a promise not to write to it.
+        Parameters
+        ----------
+        copy
+            None shares, unless the memory is read-only, reversed, unaligned or byte-swapped. True
+            always copies. False shares read-only memory too, as a promise not to write to it.
+
+        Returns
+        -------
+        torch.Tensor
+            It is on the same device, and safe to use on the current stream.
+
+        Raises
+        ------
+        BufferError
+            If `copy` is False and the memory cannot be shared, or PyTorch cannot reach the device.
+        TypeError
+            If PyTorch lacks the dtype.
+
+        Examples
+        --------
+        >>> rs.asarray([1, 2], "bfloat16").torch()
+        tensor([1., 2.], dtype=torch.bfloat16)
         """
         return export(self, "torch", copy, "torch")
 
     def jax(self, *, copy: bool | None = None) -> Any:
-        """A JAX array: a copy unless the memory came from JAX, which assumes it never changes.
+        """Gives the tensor to JAX, which assumes that its memory never changes.
 
-        `copy=False` is a promise of that, and shares dense memory that is aligned to 64 bytes.
+        Parameters
+        ----------
+        copy
+            None copies, unless the memory came from JAX. True always copies. False is a promise not
+            to change the memory, and shares it if it is dense and aligned to 64 bytes.
+
+        Returns
+        -------
+        jax.Array
+            It is on the same device.
+
+        Raises
+        ------
+        BufferError
+            If `copy` is False and the memory cannot be shared, or JAX cannot reach the device.
+        TypeError
+            If JAX lacks the dtype.
+
+        Examples
+        --------
+        >>> rs.asarray([1, 2], "float32").jax()
+        Array([1., 2.], dtype=float32)
         """
         return export(self, "jax", copy, "jax")
 
     def cupy(self, *, copy: bool | None = None) -> Any:
-        """A CuPy array on the same GPU: a copy if this is read-only, unaligned or byte-swapped.
+        """Gives a tensor that is on a CUDA device to CuPy.
 
-        `copy=False` shares read-only memory too, as a promise not to write to it.
+        Parameters
+        ----------
+        copy
+            None shares, unless the memory is read-only, unaligned or byte-swapped. True always
+            copies. False shares read-only memory too, as a promise not to write to it.
+
+        Returns
+        -------
+        cupy.ndarray
+            It is on the same GPU, and safe to use on the current stream.
+
+        Raises
+        ------
+        BufferError
+            If `copy` is False and the memory cannot be shared, or CuPy cannot reach the device.
+        TypeError
+            If CuPy lacks the dtype.
+
+        Examples
+        --------
+        With a GPU, write `tensor.to("cuda:0").cupy()`. CuPy has no arrays on the host:
+
+        >>> rs.asarray([1, 2]).cupy()
+        Traceback (most recent call last):
+        BufferError: cupy: the tensor is on cpu, and CuPy's arrays are on a CUDA device; ...
         """
         return export(self, "cupy", copy, "cupy")
 
     def like(self, x: object) -> Any:
-        """This tensor as x's kind: PyTorch, JAX, CuPy, Tensor, or else NumPy. It shares if it can.
+        """Gives the tensor to the library that `x` comes from. It shares the memory if it can.
 
-        For an x of another library on a GPU, that is the tensor itself.
+        Parameters
+        ----------
+        x
+            Any array. Only its kind matters.
+
+        Returns
+        -------
+        array
+            A PyTorch, JAX or CuPy array or a `Tensor` if `x` is one, and otherwise a NumPy array.
+            For an `x` of another library on a GPU, it is this tensor itself.
+
+        Raises
+        ------
+        BufferError
+            If that library cannot reach the tensor's device.
+        TypeError
+            If it lacks the dtype.
+
+        Examples
+        --------
+        >>> rs.asarray([1, 2]).like(np.zeros(5))
+        array([1, 2])
         """
         return export_like(self, x, None, "like")
 

@@ -221,3 +221,10 @@ def test_the_copy_module_copies(duplicate):
     result = duplicate(rs.view(array)).numpy()
     assert_same_values(result, array)
     assert not np.shares_memory(result, array)
+
+
+def test_objects_are_refused_before_anything_is_copied():
+    huge = np.broadcast_to(np.uint8(1), (1 << 45,))
+    for call in (lambda: rs.view(huge).to(dtype=object), lambda: rs.asarray(huge, object)):
+        with pytest.raises(TypeError, match="a Tensor's elements are plain bytes"):
+            call()

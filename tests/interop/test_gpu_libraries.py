@@ -2,13 +2,14 @@
 
 import contextlib
 import importlib.util
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import cuda, stand_ins
+from support import capsules, cuda, stand_ins
 from support.cuda import cuda_devices, run_on_cuda
 from support.devices import distinct, filled, values
-from support.gpu_library import Import, Stream, current_context, on
+from support.gpu_library import Array, Import, Stream, current_context, on
 
 import restride as rs
 
@@ -86,6 +87,7 @@ class RealCuPy:
 @pytest.fixture(
     params=[
         stand_ins.PyTorch,
+        stand_ins.NativePyTorch,
         stand_ins.CuPy,
         pytest.param(RealPyTorch, marks=pytest.mark.gpu),
         pytest.param(RealCuPy, marks=pytest.mark.gpu),
@@ -187,6 +189,59 @@ def test_the_librarys_arrays_in_trees_stacks_and_prefetch(library, device, ordin
     assert values(stacked)[:, 0].tolist() == [1, 2, 3]
     (batch,) = rs.prefetch([parked], device, kind=library.name)
     assert [set(library.read_later(array)()) for array in batch] == [{1}, {2}, {3}]
+
+
+@pytest.mark.parametrize("way", ["to", "stack", "load"])
+def test_results_of_a_kind_come_from_its_allocator(library, device, working, way, tmp_path):
+    data, before = np.full(256, 7, "i4"), device.memory_stats()
+    options = {"device": device, "kind": library.name}
+    if way == "load":
+        np.save(tmp_path / "x.npy", data)
+        result = rs.load(tmp_path / "x.npy", **options)
+    else:
+        result = getattr(rs, way)(
+            list(data) if way == "stack" else data, non_blocking=True, **options
+        )
+    assert isinstance(result, library.array_type)
+    assert set(library.read_later(result)()) == {7}
+    assert device.memory_stats().allocated <= before.allocated
+
+
+def test_such_a_result_follows_the_last_use_of_its_block(device, ordinal, monkeypatch):
+    library = stand_ins.NativePyTorch(monkeypatch)
+    with library.using(library.new_stream(ordinal)):
+        library._spares.append(dropped := library.full(1, ordinal))  # its fill is still queued
+        result = rs.to(np.full(256, 7, "i4"), device, kind="torch")
+        assert result is dropped
+        assert set(library.read_later(result)()) == {7}
+
+
+def test_tied_results_share_pytorchs_block(device, monkeypatch):
+    library = stand_ins.NativePyTorch(monkeypatch)
+    data = np.arange(512, dtype="i4")
+    whole, half = rs.to([data, data[256:]], device, kind="torch", non_blocking=True)
+    assert half.data_ptr() == whole.data_ptr() + 1024
+    assert library.read_later(half)() == list(range(256, 512))
+
+
+def test_a_jax_array_can_be_donated_as_soon_as_convert_returns(device, ordinal, monkeypatch):
+    jax, memory, exports = pytest.importorskip("jax"), Array(7, ordinal), []
+
+    def export(_, *, stream, **options):
+        Stream(ordinal, stream).follow(memory.stream)
+        place = {"data": memory.address, "device_type": 2, "device_id": ordinal}
+        exports.append(capsules.Handmade(capsules.Legacy, shape=(256,), code=0, **place))
+        return exports[-1].capsule
+
+    members = {"__module__": "jax", "__dlpack__": export, "dtype": np.dtype("i4")}
+    members |= {"__dlpack_device__": lambda _: (2, ordinal), "is_deleted": lambda _: False}
+    array = type("Array", (), members | {"sharding": SimpleNamespace(device_set={0})})()
+    stream = Stream(ordinal)
+    monkeypatch.setattr(jax, "local_devices", lambda backend: [])
+    monkeypatch.setattr(jax.numpy, "from_dlpack", lambda x: x.__dlpack__(stream=stream.handle))
+    result = rs.convert(array)
+    assert [each.deletions for each in exports] == [1]
+    assert stream.distinct(Import(result).address) == {7}
 
 
 def test_convert_permutes(library, device):

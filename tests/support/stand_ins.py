@@ -169,3 +169,56 @@ class PyTorch(Library):
         monkeypatch.setattr(torch.autograd.graph, "increment_version", lambda x: None)
         monkeypatch.setattr(torch, "from_dlpack", self.from_dlpack)
         monkeypatch.setattr(torch, "empty_strided", empty_strided)
+
+
+class NativePyTorch(PyTorch):
+    """Real tensors over the driver's memory, which Restride reads natively. They cannot compute."""
+
+    def __init__(self, monkeypatch):
+        torch = self._torch = pytest.importorskip("torch")
+        if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
+            pytest.skip("this PyTorch is too old to be read natively")
+        count_writes = torch.autograd.graph.increment_version
+        super().__init__(monkeypatch)
+        self.array_type, self._spares = torch.Tensor, []
+
+        def empty_strided(shape, steps, *, dtype, device):
+            if self._spares:
+                return self._spares.pop()
+            with on(device.index) as driver:
+                address = int(ok(driver.cuMemAlloc(dtype.itemsize * math.prod(shape))))
+            strides = [dtype.itemsize * step for step in steps]
+            return self.wrap(address, shape, strides, device.index, dtype)
+
+        def raw_stream(ordinal):
+            return torch.cuda.current_stream(ordinal).cuda_stream
+
+        monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: None)
+        monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", raw_stream, raising=False)
+        monkeypatch.setattr(torch.autograd.graph, "increment_version", count_writes)
+        monkeypatch.setattr(torch, "empty_strided", empty_strided)
+
+    def allocate_ahead(self, like, count):
+        """As PyTorch's cache does, so that the next allocations do not call the driver."""
+        layout, options = (like.shape, like.stride()), {"dtype": like.dtype, "device": like.device}
+        self._spares = [self._torch.empty_strided(*layout, **options) for _ in range(count)]
+
+    def wrap(self, address, shape, strides, ordinal, dtype=None):
+        dtype = dtype or self._torch.int32
+        made = capsules.Handmade(
+            shape=shape,
+            strides=[stride // dtype.itemsize for stride in strides],
+            data=address,
+            device_type=2,
+            device_id=ordinal,
+            code=2 if dtype.is_floating_point else 0,
+            bits=8 * dtype.itemsize,
+            deleter=capsules.Deleter(),
+        )
+        return self._torch._C._from_dlpack(made.capsule)
+
+    def fill(self, array, value):
+        self.current(array.device.index).fill(array.data_ptr(), value)
+
+    def read_later(self, array):
+        return self.current(array.device.index).read_later(array.data_ptr())

@@ -10,13 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from restride._api import tables
+from restride._copy import warm
 from restride._copy.description import Call, Copy, as_operand
 from restride._copy.description import read_call as read_call
 from restride._copy.description import read_cast as read_cast
 from restride._copy.export import hand_over
 from restride._copy.run import issue, run, with_queue
 from restride._copy.single import copy_into, describe_new, new_copy
-from restride._core._native import TensorBase, convert_if_plain
+from restride._core._native import TensorBase, convert_if_plain, copy_if_plain
 from restride._core.cast import Cast
 from restride._core.dtypes import DType, is_engine_dtype
 from restride._core.layout import Order, Shape, dense_strides, memory_order, normalize_axes
@@ -28,7 +29,7 @@ from restride._interop.labels import placed as placed
 from restride._interop.readers import read, read_for
 from restride._interop.request import ArrayOrTensor, Request
 from restride._interop.sequence import as_elements
-from restride._runtime.event import Event
+from restride._runtime.event import DONE, Event
 from restride._runtime.external import unowned
 from restride._tensor import Tensor
 
@@ -67,11 +68,28 @@ def convert_now(
     rounding: Any,
 ) -> Any:
     cast = read_cast("convert", dtype, scale, shift, saturate, rounding)
-    source = as_operand(read_for(as_elements(x, cast.dtype), _X, cast))
+    found = read_for(as_elements(x, cast.dtype), _X, cast)
+    if found is not x and framework_of(x) is NUMPY:  # a list or a buffer, say: plain by now
+        made = convert_if_plain(found, dtype, axes, order, scale, shift, saturate, rounding)
+        if made is not None:
+            return made._storage.owner if isinstance(made, TensorBase) else made
+    source = as_operand(found)
     if axes is not None:
         source = transposed(source, normalize_axes(axes, source.ndim, "convert"))
     check_no_gradients(x, scale, shift, "convert")
-    return converted_like(x, source, cast, order, "convert")
+    result = converted_like(x, source, cast, order, "convert")
+    if not source._storage.is_host:
+
+        def sample() -> warm.Sample:
+            copy = Copy(as_operand(read(result, _RESULT)), source, cast, True)
+            return warm.Sample(copy, False, _library_of(x))
+
+        warm.note(None, x, (dtype, axes, order, scale, shift, saturate, rounding), sample)
+    return result
+
+
+def _library_of(array: Any) -> Framework | None:
+    return None if type(array) is Tensor else framework_of(array)
 
 
 def check_no_gradients(x: Any, scale: Any, shift: Any, operation: str) -> None:
@@ -98,6 +116,8 @@ def converted_like(
         array = _convert_as_its_kernel(framework, source, cast, order, call)
         return array if shape is None else array.reshape(shape)
     result: Any = new_copy(source, None, cast, order, call)
+    if source._storage.is_frozen and type(x) is not Tensor:
+        result.wait()  # XLA refuses to donate an array while a queued copy holds its export
     result = result if shape is None else result.reshape(shape)
     # Off the host, a Tensor stands in for NumPy.
     return result if framework is NUMPY else hand_over(result, framework, operation)
@@ -117,11 +137,29 @@ def _convert_as_its_kernel(
     return array
 
 
-def copyto(dst: Any, src: Any, cast: Cast, casting: str, call: Call) -> Event:
+def copyto(
+    dst: Any, src: Any, cast: Cast, casting: str, call: Call, given: tuple[Any, ...]
+) -> Event:
+    """`given` are the options as they came, by which the call is recognised next time."""
     target, source, casting = read_pair(dst, src, cast, casting)
+    if call.stream is None and not call.borrow and (target is not dst or source is not src):
+        _, scale, shift, saturate, rounding, *_ = given
+        if copy_if_plain(target, source, casting, saturate, rounding, scale, shift):
+            return DONE
     event = copy_into(target, source, cast, call, casting)
     if isinstance(target, TensorBase):
         note_write(target)
+
+    def sample() -> warm.Sample | None:
+        copy = Copy(as_operand(target), as_operand(source), cast)
+        sides = (dst, copy.dst), (src, copy.src)
+        library, *others = {_library_of(x) for x, found in sides if not found._storage.is_host}
+        # A borrowed copy must not hold a library's stream back.
+        if others or (library is not None and call.borrow):
+            return None
+        return warm.Sample(copy, not call.non_blocking, library)
+
+    warm.note(dst, src, given, sample)
     return event
 
 

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from restride._core._native import (
+    call_if_warm,
     convert_if_plain,
     copy_if_plain,
     copy_tensor_if_plain,
     copy_tree_if_plain,
+    warm_calls,
 )
 from restride._core.cast import Casting, Rounding, check_casting
 from restride._core.layout import Order
@@ -31,19 +33,63 @@ def convert(
     saturate: bool = False,
     rounding: Rounding = "trunc",
 ) -> Any:
-    """A new dense `x.transpose(axes)`, cast to `dtype`, in one pass.
+    """Copies an array to a new layout and dtype in one pass, on the device where it is.
 
-    >>> convert(np.zeros((480, 640, 3), "uint8"), "float32", axes=(2, 0, 1)).shape
-    (3, 480, 640)
+    The result is a dense `x.transpose(axes)`, scaled, shifted and cast. On a device the copy is
+    queued and the call returns; whatever reads the result waits for it. To move an array to
+    another device, use `to`.
 
-    `axes=None` keeps the axes as they are. `order` is the result's layout in memory: "C", "F",
-    "K" (as the source), or its axes from slowest to fastest. `x * scale + shift` comes before the
-    cast; both are numbers, or any arrays that broadcast against the result. `saturate` clamps to
-    the target's finite range. `rounding` applies from floats to integers.
+    Parameters
+    ----------
+    x
+        An array of any library, a table, or anything else that `asarray` takes.
+    dtype
+        The result's dtype: a name such as "bfloat16", or NumPy's or PyTorch's dtype object. By
+        default it is that of `x`.
+    axes
+        The axes of `x` in their new order. By default they stay as they are.
+    order
+        The result's layout in memory: "C", "F", "K" (as in `x`), or its axes from the slowest to
+        the fastest.
+    scale
+        A number, or an array that broadcasts against the result. The values are multiplied by it
+        before the cast.
+    shift
+        Like `scale`, and added after it.
+    saturate
+        Clamp to the finite range of `dtype`. Otherwise floats overflow to infinity, and integers
+        wrap.
+    rounding
+        How floats become integers: "trunc" (towards zero) or "nearest" (ties to even).
 
-    x is anything that `asarray` takes. A PyTorch, JAX or CuPy array or a Tensor gives its own
-    kind, and everything else a NumPy array. On a device the copy is queued, and the call returns.
+    Returns
+    -------
+    array
+        A new array that shares no memory with `x`. A PyTorch, JAX, CuPy or Dask array or a
+        `Tensor` gives its own kind. Any other array gives a NumPy array, or a `Tensor` if it is
+        on a GPU.
+
+    Raises
+    ------
+    TypeError
+        If `x` is not an array, has a mask that would be lost, or cannot be cast to `dtype`, or if
+        its library lacks `dtype`.
+    ValueError
+        If `axes` or `order` does not name each axis once, or a factor does not broadcast.
+
+    Examples
+    --------
+    >>> image = np.full((480, 640, 3), 51, "uint8")
+    >>> planes = rs.convert(image, "float32", axes=(2, 0, 1), scale=1 / 255)
+    >>> planes.shape, round(float(planes[0, 0, 0]), 3)
+    ((3, 480, 640), 0.2)
+    >>> rs.convert([-3.5, 2.5, 300.0], "uint8", rounding="nearest")
+    array([  0,   2, 255], dtype=uint8)
     """
+    if warm_calls:
+        warm = dtype, axes, order, scale, shift, saturate, rounding
+        if (result := call_if_warm(None, x, warm, None)) is not None:
+            return result
     result = convert_if_plain(x, dtype, axes, order, scale, shift, saturate, rounding)
     if result is not None:
         return result
@@ -73,22 +119,68 @@ def copyto(
     non_blocking: bool = False,
     borrow: bool = False,
 ) -> Event:
-    """NumPy's `copyto`: writes `src`, broadcast and cast, into `dst`, on any devices.
+    """Writes `src`, broadcast and cast, into `dst`. The two may be on any devices.
 
+    This is `numpy.copyto` for the arrays of any library. If the two overlap, the result is that
+    of copying `src` first. If the call refuses its arguments, `dst` is untouched.
+
+    Parameters
+    ----------
+    dst
+        A writable array that `view` takes, or a tree of them: nested dicts, lists and tuples.
+    src
+        Anything that `asarray` takes, or a tree with the structure of `dst`.
+    casting
+        Which casts are allowed, as in NumPy: "no", "equiv", "safe", "same_kind" or "unsafe".
+    scale
+        A number, or an array that broadcasts against `dst`. The values are multiplied by it before
+        the cast.
+    shift
+        Like `scale`, and added after it.
+    saturate
+        Clamp to the finite range of the dtype of `dst`.
+    rounding
+        How floats become integers: "trunc" (towards zero) or "nearest" (ties to even).
+    stream
+        The stream to run on: a `Stream`, or a CUDA stream of PyTorch or CuPy. By default it is the
+        device's default stream.
+    non_blocking
+        Return once the copy is queued. The result is the same: host memory that other code can
+        reach is finished with before the call returns.
+    borrow
+        With `non_blocking`, a promise to leave both arrays alone until the event is done. The
+        copy may then use them after the call has returned.
+
+    Returns
+    -------
+    Event
+        The end of the copy. After a blocking call it is done already.
+
+    Raises
+    ------
+    TypeError
+        If an argument is not an array, or `casting` forbids the cast.
+    ValueError
+        If `dst` is read-only or overlaps itself, the shapes or the trees do not match, or `stream`
+        belongs to another device.
+    RuntimeError
+        If a device refuses the copy, or the copy that wrote `src` has failed.
+
+    Examples
+    --------
     >>> columns = np.empty((3, 2), "float16")
-    >>> copyto(columns, np.ones((2, 3)).T).is_done
+    >>> rs.copyto(columns, np.arange(6.0).reshape(2, 3).T).is_done
     True
-
-    If the two overlap, the result is that of copying `src` first. After an error, `dst` is
-    untouched. `scale`, `shift`, `saturate` and `rounding` are as in `convert`.
-
-    `dst` is anything writable that `view` takes, and `src` anything that `asarray` takes. Or
-    they are trees of the same structure: nested dicts, lists and tuples, copied leaf by leaf.
-
-    `non_blocking=True` returns once the copy is queued on `stream`, and gives the same result:
-    host memory that other code can reach is finished with first. `borrow=True` skips that, as a
-    promise to leave such memory alone until the event is done.
+    >>> columns[1]
+    array([1., 4.], dtype=float16)
     """
+    if warm_calls:
+        warm = casting, scale, shift, saturate, rounding, non_blocking, borrow
+        queued: Event | None = call_if_warm(dst, src, warm, stream)
+        if queued is not None:
+            if not non_blocking:
+                queued.wait()
+            return queued
     # Without `borrow`, even a non-blocking call has finished with such arrays when it returns.
     if stream is None and type(non_blocking) is bool and borrow is False:
         if copy_if_plain(dst, src, casting, saturate, rounding, scale, shift):
@@ -112,8 +204,11 @@ def copyto(
         return DONE
     cast = general.read_cast("copyto", None, scale, shift, saturate, rounding)
     call = general.read_call("copyto", stream, non_blocking, borrow)
-    api = _trees() if general.is_container(dst) else general
-    event: Event = api.copyto(dst, src, cast, casting, call)
+    if general.is_container(dst):
+        event: Event = _trees().copyto(dst, src, cast, casting, call)
+    else:
+        given = casting, scale, shift, saturate, rounding, non_blocking, borrow
+        event = general.copyto(dst, src, cast, casting, call, given)
     return event
 
 

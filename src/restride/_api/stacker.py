@@ -169,7 +169,7 @@ class Stacker(NamedTuple):
         framework = NUMPY if passes_through(begun.dtype, self.framework) else self.framework
         if type(begun) is _Job:
             result = allocate_result(
-                begun.shape, begun.dtype, (), begun.to, begun.origin, begun.call
+                begun.shape, begun.dtype, (), begun.to, begun.origin, begun.call, framework
             )
             _fill(result, begun)
             return hand_over(result, framework, "stack")

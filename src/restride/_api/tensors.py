@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from restride._copy.allocation import allocate
+from restride._copy.allocation import allocate, check_plain_bytes
 from restride._copy.description import Call
 from restride._copy.export import check_copy
 from restride._copy.single import new_copy
@@ -32,13 +32,30 @@ _SHARED_OR_COPIED = Request("asarray", "x", is_source=True, may_copy=True)
 
 
 def view(x: object) -> Tensor:
-    """A Tensor that shares x's memory, or an error. It keeps x alive.
+    """Wraps any library's array in a `Tensor` that shares its memory. It never copies.
 
-    >>> view(b"abc").numpy()
+    Parameters
+    ----------
+    x
+        A NumPy, PyTorch, JAX, CuPy or Arrow array, a DLPack capsule, or an object with DLPack, the
+        buffer protocol, `__array_interface__` or `__cuda_array_interface__`.
+
+    Returns
+    -------
+    Tensor
+        A view of the same elements. It keeps `x` alive, and is read-only if `x` is.
+
+    Raises
+    ------
+    TypeError
+        If `x` is not an array, or holds Python objects or a mask.
+    BufferError
+        If its memory cannot be shared as it is. `asarray` copies such an array.
+
+    Examples
+    --------
+    >>> rs.view(b"abc").numpy()
     array([97, 98, 99], dtype=uint8)
-
-    x is a NumPy, PyTorch, JAX or Arrow array, a DLPack capsule, or an object with DLPack, the
-    buffer protocol, `__array_interface__` or `__cuda_array_interface__`.
     """
     tensor = _native.from_ndarray(x)
     if tensor is not None:
@@ -55,14 +72,40 @@ def asarray(
     order: Order = "K",
     copy: bool | None = None,
 ) -> Tensor:
-    """A Tensor that shares x's memory if x already fits, and is a copy otherwise.
+    """Gives a `Tensor` that shares the memory of `x` if that already fits, and a copy otherwise.
 
-    >>> asarray([[1, 2], [3, 4]], "float32", order="F").strides
+    Parameters
+    ----------
+    x
+        Anything that `view` takes, a number, a list, a Pillow image, or an object with `__array__`.
+    dtype
+        The result's dtype. By default it is that of `x`.
+    device
+        Where the result is to be, such as "cuda:0". By default it stays where `x` is.
+    order
+        The result's layout in memory: "C", "F", or its axes from the slowest to the fastest. The
+        default, "K", accepts any strides.
+    copy
+        True always copies, and False never does. None copies only if it has to.
+
+    Returns
+    -------
+    Tensor
+        The values of `x`. Any copy is over when the call returns.
+
+    Raises
+    ------
+    BufferError
+        If `copy` is False and a copy is needed.
+    TypeError
+        If `x` is not an array, holds Python objects or a mask, or cannot be cast to `dtype`.
+    ValueError
+        If there is no such device, or `x` is a ragged list.
+
+    Examples
+    --------
+    >>> rs.asarray([[1, 2], [3, 4]], "float32", order="F").strides
     (4, 8)
-
-    Beyond what `view` takes, x may be a list, a Pillow image or anything with `__array__`.
-    `order="K"` accepts any strides. `copy=False` raises BufferError instead of copying, and
-    `copy=True` always copies.
     """
     check_copy(copy, "asarray")
     if dtype is not None:
@@ -77,6 +120,8 @@ def asarray(
         return as_result(as_tensor(found, request))
     if must_share:
         raise CopyNeededError(f"asarray: x {misfit}, so it cannot be shared; leave copy=False out")
+    if dtype is not None and dtype.hasobject:
+        check_plain_bytes(dtype, "asarray")
     if device is not None:
         device = usable_device(device, "asarray")
     return as_result(new_copy(found, device, Cast(dtype), order, Call("asarray")), "asarray")
@@ -106,11 +151,38 @@ def empty(
     device: DeviceLike = "cpu",
     pinned_for: DeviceLike = None,
 ) -> Tensor:
-    """A new Tensor in C order, aligned to 64 bytes. Its values are whatever the memory held.
+    """Allocates a `Tensor` in C order, aligned to 64 bytes. Its values are whatever was there.
 
-    `pinned_for` asks for page-locked host memory, and names the device that pins it.
+    Parameters
+    ----------
+    shape
+        The length of each axis, or one length.
+    dtype
+        A name such as "bfloat16", or NumPy's or PyTorch's dtype object.
+    device
+        Where to allocate it.
+    pinned_for
+        A device. The tensor is then in page-locked host memory, which that device can read and
+        write without a staging copy. "cpu" pins nothing.
 
-    >>> empty((2, 3), "bfloat16").strides
+    Returns
+    -------
+    Tensor
+        A writable tensor from the device's pool.
+
+    Raises
+    ------
+    ValueError
+        If a length is negative, there is no such device, or `pinned_for` comes with a `device`
+        other than the CPU.
+    TypeError
+        If `dtype` is unknown or holds Python objects.
+    MemoryError
+        If the device has no room.
+
+    Examples
+    --------
+    >>> rs.empty((2, 3), "bfloat16").strides
     (6, 2)
     """
     lengths, dtype = as_shape(shape, "empty"), as_dtype(dtype, "empty")

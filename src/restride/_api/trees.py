@@ -294,7 +294,8 @@ def move_tree(
     leaves, rebuild = flatten(tree, "to", open_plain if kind is None else open_node)
     wanted, places = _describe_leaves(leaves, device, cast, is_kept, framework, call)
     ties = find_ties([new.src for new in wanted], [new.cast is NO_CAST for new in wanted])
-    copies = iter(new_copies([new for i, new in enumerate(wanted) if i not in ties], device, call))
+    untied = [new for i, new in enumerate(wanted) if i not in ties]
+    copies = iter(new_copies(untied, device, call, framework))
     results: list[Any] = [None if i in ties else next(copies) for i in range(len(wanted))]
     for i, tie in ties.items():
         results[i] = tie.view_of(results[tie.base], wanted[i].src.shape)

@@ -399,20 +399,23 @@ def _event_of(fence: Fence) -> Any:
     return fence.event if type(fence) is _LateFence else fence
 
 
-def _enqueue(command: Callable[..., Any], arguments: tuple[Any, ...]) -> Fence:
-    """The first argument is the queue."""
-    return (_defer if arguments[0].backlog else _issue)(command, arguments)
-
-
-def _issue(command: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+def _enqueue(command: Callable[..., Any], arguments: tuple[Any, ...], is_due: bool = False) -> Any:
+    """The first argument is the queue. A command that `is_due` does not join its backlog."""
+    queue = arguments[0]
+    if queue.backlog and not is_due:
+        return _defer(command, arguments)
     try:
         # After a plain call, Ctrl-C could drop the result. The destructor of a transfer's event
         # waits for it, and holds the GIL meanwhile.
         (event,) = starmap(command, (arguments,))
-        arguments[0].flush()
+        queue.flush()
     except cl.Error as error:
         raise DriverError(str(error)) from error
     return event
+
+
+def _issue(command: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    return _enqueue(command, arguments, True)
 
 
 def _defer(command: Callable[..., Any], arguments: tuple[Any, ...]) -> _LateFence:

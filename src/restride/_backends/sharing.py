@@ -2,9 +2,11 @@
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from restride._backends.contract import Backend, Queue
+from restride._backends.contract import Backend, Fence, Program, Queue
+
+BoundCommand: TypeAlias = Any  # a copy or a launch that lacks only its two addresses
 
 
 class _ThisThread(threading.local):
@@ -91,6 +93,24 @@ class SharedBackend(Backend, Protocol):
 
         It raises if no work can be queued on that stream now.
         """
+
+    def on_stream(self, queue: Queue, work: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        """`run`, if commands can go straight to the queue's stream now. Otherwise None.
+
+        The methods that end in `_here` are for `work`, and leave the thread's state alone.
+        """
+
+    def bind_copy(self, dst_offset: int, src_offset: int, nbytes: int) -> BoundCommand: ...
+
+    def bind_launch(self, program: Program, factors: tuple[int, ...]) -> BoundCommand:
+        """`factors` are the last of `launch`'s offsets. The first two are 0."""
+
+    def run_here(self, queue: Queue, command: BoundCommand, dst: int, src: int) -> bool:
+        """Queues it with no fence. False if the driver refuses."""
+
+    def issue_here(self, queue: Queue, command: BoundCommand, dst: int, src: int) -> Fence: ...
+
+    def poll_here(self, fence: Fence) -> bool: ...
 
     def foreign_queue(self, handle: int, owner: object) -> Queue:
         """A queue on that stream, which keeps `owner` alive."""

@@ -26,9 +26,15 @@ class Tie(NamedTuple):
 
 
 def span_of(tensor: TensorBase) -> Span:
-    storage, (back, forth) = tensor._storage, _reach(tensor.shape, tensor.strides)
+    storage, (back, forth) = tensor._storage, reach_of(tensor)
     space, start = 0 if storage.address else id(storage), storage.address + tensor._offset
-    return space, start + back, start + forth + tensor.dtype.itemsize
+    return space, start + back, start + forth
+
+
+def reach_of(tensor: TensorBase) -> tuple[int, int]:
+    """Where its bytes start and end, counted from its first element."""
+    back, forth = _reach(tensor.shape, tensor.strides)
+    return back, forth + tensor.dtype.itemsize
 
 
 @functools.lru_cache(1024)

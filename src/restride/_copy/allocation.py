@@ -9,7 +9,10 @@ from restride._core.cast import Cast
 from restride._core.dtypes import DType
 from restride._core.layout import Shape, dense_strides
 from restride._core.views import relaid
+from restride._interop.frameworks.adapter import Framework
 from restride._interop.ndarray import not_plain_error
+from restride._interop.request import Request
+from restride._runtime import external
 from restride._runtime.device import CPU, Device, context_of
 from restride._runtime.queue import CommandQueue
 from restride._runtime.storage import Storage, new_storage
@@ -36,11 +39,49 @@ def allocate(
 
 
 def allocate_result(
-    shape: Shape, dtype: DType, order: Shape, to: Device, origin: Device, call: Call
+    shape: Shape,
+    dtype: DType,
+    order: Shape,
+    to: Device,
+    origin: Device,
+    call: Call,
+    kind: Framework | None = None,
 ) -> TensorBase:
-    """A non-blocking download lands in pinned memory."""
+    """A non-blocking download lands in pinned memory. `kind` is what it will be exported as."""
+    # On a stream of its own, a copy should not wait for the work that a framework has queued.
+    if kind is not None and call.stream is None and to is not CPU and kind.can_allocate(to):
+        lent = _allocate_with(kind, shape, dtype, order, to, call.operation)
+        if lent is not None:
+            return lent
     pins = to is CPU and origin is not CPU and call.non_blocking
     return allocate(shape, dtype, order, origin if pins else to, call.operation, pins)
+
+
+def _allocate_with(
+    framework: Framework, shape: Shape, dtype: DType, order: Shape, device: Device, operation: str
+) -> TensorBase | None:
+    """From a framework's own cache, so that it can use the memory again. Nobody else has it yet."""
+    if 0 in shape:
+        return None
+    strides = dense_strides(shape, dtype.itemsize, order or tuple(range(len(shape))))
+    try:
+        framework.check_dtype(dtype, operation)
+        array = framework.allocate(shape, strides, dtype, device)
+        tensor = relaid(
+            as_operand(framework.read(array, Request(operation, "the result"))), shape, strides
+        )
+    except (TypeError, RuntimeError, MemoryError):
+        return None  # the pool may have room, and the export words any other error
+    storage = tensor._storage
+    storage.open_device(operation)
+    # The framework reuses a block at once, trusting the order of its stream.
+    external.adopt(storage, operation)
+    storage.lender = framework, array, layout_of(tensor)
+    return tensor
+
+
+def layout_of(tensor: TensorBase) -> tuple[object, ...]:
+    return tensor.shape, tensor.strides, tensor.dtype, tensor._offset
 
 
 def check_plain_bytes(dtype: DType, operation: str) -> None:

@@ -21,6 +21,7 @@ from restride._core._native import TensorBase
 from restride._core.cast import CastOptions
 from restride._core.dtypes import is_engine_dtype
 from restride._core.layout import order_of
+from restride._interop.frameworks.adapter import Framework
 from restride._runtime.device import CPU, Device, context_of
 from restride._runtime.event import DONE, Event
 
@@ -34,7 +35,9 @@ def copy_all(copies: Sequence[Copy], call: Call) -> Event:
     return run(_issue_entangled, copies, dsts, srcs, call)
 
 
-def new_copies(wanted: Sequence[NewCopy], device: Device | None, call: Call) -> list[TensorBase]:
+def new_copies(
+    wanted: Sequence[NewCopy], device: Device | None, call: Call, kind: Framework | None = None
+) -> list[TensorBase]:
     """On `device`, or else each beside its source. The small ones share allocations."""
     srcs = [new.src for new in wanted]
     origins = [device_of(src, call.operation) for src in srcs]
@@ -49,7 +52,9 @@ def new_copies(wanted: Sequence[NewCopy], device: Device | None, call: Call) -> 
             dsts[index] = dst
     for index, (origin, (src, dtype, order, _)) in enumerate(zip(origins, wanted, strict=True)):
         if dsts[index] is None:
-            dsts[index] = allocate_result(src.shape, dtype, order, device or origin, origin, call)
+            dsts[index] = allocate_result(
+                src.shape, dtype, order, device or origin, origin, call, kind
+            )
     copies = [Copy(dst, new.src, new.cast, True) for dst, new in zip(dsts, wanted, strict=True)]
     run(lambda work, call: _issue_planned(work, together, (), call), copies, (), srcs, call)
     return dsts

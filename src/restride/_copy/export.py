@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from restride._copy.allocation import layout_of
 from restride._copy.description import Call
 from restride._copy.single import new_copy
 from restride._core._native import TensorBase
@@ -17,6 +18,7 @@ from restride._interop.protocols import dlpack
 from restride._interop.readers import is_on_gpu
 from restride._runtime.device import CPU
 from restride._runtime.external import consumer_queue
+from restride._runtime.external import hand_over as hand_over_on
 from restride._runtime.storage import UNKNOWN
 
 
@@ -25,7 +27,12 @@ def export(
 ) -> Any:
     """The tensor as an array of a checked `kind`. `beside` is the array that it answers, if any."""
     check_copy(copy, operation)
-    framework = framework_named(kind)
+    framework, storage = framework_named(kind), tensor._storage
+    if (lender := storage.lender) is not None and lender[0] is framework and not copy:
+        streams = storage.external_streams = framework.streams_on(storage.ordinal)
+        if lender[2] == layout_of(tensor):
+            hand_over_on(storage, consumer_queue(storage, streams.streams[0], operation))
+            return lender[1]
     framework.check_device(tensor, operation)
     dtype = tensor.dtype if framework.has_byte_orders else dlpack.in_native_order(tensor.dtype)
     framework.check_dtype(dtype, operation)

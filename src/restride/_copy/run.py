@@ -1,6 +1,5 @@
 """The executor. It alone knows streams, pending work, and who else can reach the memory."""
 
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -20,7 +19,7 @@ from restride._runtime.device import CPU, HOST_QUEUE, Device, context_of
 from restride._runtime.event import DONE, Event
 from restride._runtime.locking import in_turn
 from restride._runtime.queue import CommandQueue, keep_failed
-from restride._runtime.stream import default_streams, queue_of
+from restride._runtime.stream import default_queue, default_streams, queue_of
 
 _NOT_WORTH_A_THREAD = 256 << 10  # bytes that the caller packs faster than it could delegate
 
@@ -34,7 +33,7 @@ def with_queue(call: Call, ends: Iterable[tuple[Device, Device]], arrays: Iterab
     """
     stream = call.stream
     if stream is None and default_streams:
-        stream = getattr(default_streams.get(threading.current_thread()), "_queue", None)
+        stream = default_queue()
     elif stream is not None and type(stream) is not CommandQueue:
         at_work = {d: None for end in ends for d in [d for d in end if d is not CPU] or [CPU]}
         stream = queue_of(stream, tuple(at_work), call.operation) if at_work else None

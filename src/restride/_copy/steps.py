@@ -94,7 +94,7 @@ class Execution(NamedTuple):
         backend, after = queue.backend, table_written(cast.factors) if cast.factors else DONE
         arguments: tuple[Any, ...]
         if name == "launch":
-            command, arguments = backend.launch, _launch_arguments(queue, copy)
+            command, arguments = backend.launch, launch_arguments(queue, copy)
         elif name == "move":
             origin = None if self.queues[1] is queue else self.queues[1].backend
             places = target.buffer, dst._offset, source.buffer, src._offset
@@ -150,7 +150,7 @@ def _outlast(queue: CommandQueue, event: Event) -> None:
         queue.backend.wait(fence)
 
 
-def _launch_arguments(queue: Any, copy: Copy) -> tuple[Any, ...]:
+def launch_arguments(queue: Any, copy: Copy) -> tuple[Any, ...]:
     dst, src, (_, options, factors, _), _ = copy
     is_by_value = bool(factors) and factors[0]._storage.is_host
     operands = (dst, src) if is_by_value else (dst, src, *factors)

@@ -39,6 +39,37 @@ def convert_if_plain(
     """The whole of `convert`, if a glance shows that the call is valid. Otherwise None."""
 
 def set_turns(turns: dict[Any, Any], /) -> None: ...
+def set_queue_records(
+    done: object, pending: type, locking: object, busy: set[Any], error: type, most_readers: int, /
+) -> None: ...
+def submit_if_plain(
+    queue: object,
+    poll: object,
+    command: object,
+    arguments: tuple[Any, ...],
+    dst: StorageBase | None,
+    src: StorageBase | None,
+    kept: object,
+    /,
+) -> Any:
+    """`CommandQueue.submit`, or None if the command would have to follow another queue."""
+
+# The CUDA back end's methods of like names. A status is the driver's.
+def set_cuda_functions(addresses: tuple[int, ...], /) -> bool: ...
+def cuda_launch(launches: Any, buffers: tuple[int, ...], offsets: bytes, stream: int, /) -> int: ...
+def cuda_on_stream(
+    context: int, queue: object, work: Any, arguments: tuple[Any, ...], /
+) -> Any: ...
+def cuda_run(queue: object, command: object, dst: int, src: int, /) -> bool: ...
+def cuda_issue(backend: object, queue: object, command: object, dst: int, src: int, /) -> Any: ...
+def cuda_poll(backend: object, fence: object, /) -> bool: ...
+
+warm_calls: dict[bytes, Any]  # by key: a prepared call, or None for one that cannot be prepared
+
+def key_of_call(dst: object, src: object, options: tuple[Any, ...], /) -> bytes | None: ...
+def call_if_warm(dst: object, src: object, options: tuple[Any, ...], stream: object, /) -> Any:
+    """What the prepared call gives, in a turn of its own. None if there is none, or it declines."""
+
 def copy_tensor_if_plain(
     dst: object,
     src: object,
@@ -201,6 +232,9 @@ class BlockCache:
     def take_surplus(self, limit: int, /) -> Any:
         """Memory to free because too much is idle, or None."""
     def stats(self) -> tuple[int, int]: ...
+
+def borrow(shelves: dict[Any, list[Any]], key: object, /) -> Loan | None:
+    """A loan of the last value in that list, to which it then returns. None if there is none."""
 
 class Loan:
     """Appends `value` to the list `home` when it is destroyed, unless either is None.

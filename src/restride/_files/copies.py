@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from restride._copy.allocation import allocate
+from restride._copy.allocation import allocate_result
 from restride._copy.description import Call, device_of
 from restride._copy.export import export
 from restride._copy.run import with_queue
@@ -60,11 +60,13 @@ def converted(array: NDArray[Any], dtype: DType | None, order: Order = "C") -> N
     return result
 
 
-def new_array(shape: Shape, dtype: DType, device: Device, operation: str) -> Any:
-    """A NumPy array on the CPU, and a Tensor elsewhere."""
+def new_array(
+    shape: Shape, dtype: DType, device: Device, operation: str, kind: Framework | None = None
+) -> Any:
+    """A NumPy array on the CPU, and a Tensor elsewhere. `kind` is what it will be given as."""
     if device is CPU:
         return _native.empty(shape, dtype, ())
-    return allocate(shape, dtype, (), device, operation)
+    return allocate_result(shape, dtype, (), device, device, Call(operation), kind)
 
 
 def as_kind(array: Any, framework: Framework, operation: str) -> Any:

@@ -124,7 +124,7 @@ def _read(
         )
         for run in runs_of(wanted, joins=device is CPU):
             src = run.src
-            array = new_array(src.shape, run.dtype, device, "load")
+            array = new_array(src.shape, run.dtype, device, "load", framework)
             copies.append(
                 Copy(InMemory(array, "load: the result"), src, None, cast if is_cast else NO_CAST)
             )

@@ -31,9 +31,24 @@ class MemoryStats(NamedTuple):
 
 
 class Device:
-    """A place for memory: `Device("cpu")` or `Device("cuda:0")`. Each name has one instance.
+    """A place for memory: the CPU, or a GPU or another accelerator. Each name has one instance.
 
-    PyTorch's and JAX's device objects may stand for a name, here and wherever a device is taken.
+    Wherever Restride takes a device, its name will do as well. Naming a device does not open it.
+
+    Parameters
+    ----------
+    name
+        "cpu", "cuda:0", "opencl:0" and so on, or PyTorch's or JAX's device object.
+
+    Raises
+    ------
+    ValueError
+        If there is no such device. The message lists those that there are, and what to install.
+
+    Examples
+    --------
+    >>> rs.Device("cpu") is rs.empty(3, "uint8").device
+    True
     """
 
     __slots__ = ("_context", "_exported_type", "_listing", "_name", "_ordinal", "_sharing")
@@ -48,7 +63,21 @@ class Device:
         return as_device(name, "Device")
 
     def memory_stats(self) -> MemoryStats:
-        """What Restride's pools hold here. The host's counts blocks of 64 KiB and more."""
+        """Reports how much memory Restride's pools hold for this device.
+
+        Returns
+        -------
+        MemoryStats
+            Bytes in use (`allocated`), and in use or kept for reuse (`reserved`). The two fields
+            that start with `pinned_` say the same of the host memory that the device has pinned.
+            The CPU's pool counts only blocks of 64 KiB and more.
+
+        Examples
+        --------
+        >>> tensor = rs.empty(1 << 20, "uint8")
+        >>> rs.Device("cpu").memory_stats().allocated >= tensor.nbytes
+        True
+        """
         if self is CPU:
             reap_all()
             return MemoryStats(*_native.pool_stats())
@@ -57,7 +86,18 @@ class Device:
         return MemoryStats(*self._context.pool.stats(), *self._context.pinned.stats())
 
     def trim(self) -> None:
-        """Gives the blocks that are kept for reuse back to the system. It waits for no copy."""
+        """Gives the memory that is kept for reuse back to the system. It waits for no copy.
+
+        Examples
+        --------
+        >>> cpu = rs.Device("cpu")
+        >>> rs.empty(1 << 20, "uint8").nbytes  # dropped at once, and kept for reuse
+        1048576
+        >>> before = cpu.memory_stats().reserved
+        >>> cpu.trim()
+        >>> cpu.memory_stats().reserved < before
+        True
+        """
         if self is CPU:
             reap_all()
             _native.trim_pool()
@@ -85,6 +125,9 @@ class Context:
         self.pinned = Pool(backend, str(device), memory_limit(), is_pinned=True)
         self.queue = CommandQueue(backend, str(device))
         self.foreign_queues: dict[int, CommandQueue] = {}  # by the driver's number for the stream
+        self.lasting_queues: dict[int, CommandQueue] = {}  # by a handle that is never reused
+        self.acting: set[CommandQueue] = set()  # others' streams with the default one's work
+        self.unfenced: set[CommandQueue] = set()  # those with work that no event covers yet
 
 
 _INSTANCES: dict[str, Device] = {}
@@ -112,7 +155,18 @@ HOST_QUEUE = CommandQueue(HOST, "cpu")
 
 
 def devices() -> list[Device]:
-    """The devices that Restride can allocate on and copy to. The CPU comes first."""
+    """Lists the devices that Restride can allocate on and copy to. It opens none of them.
+
+    Returns
+    -------
+    list of Device
+        The CPU comes first. `restride info` says why a device is missing.
+
+    Examples
+    --------
+    >>> rs.devices()[0]
+    restride.Device('cpu')
+    """
     found = [devices_of(name) for name in registry.BACKENDS]
     return [CPU, *(device for some in found if not isinstance(some, str) for device in some)]
 
@@ -196,6 +250,10 @@ def context_of(device: Device) -> Context:
                     "another device"
                 ) from error
     return device._context
+
+
+def open_contexts() -> list[Context]:
+    return [context for device in _INSTANCES.copy().values() if (context := device._context)]
 
 
 def shared_backend(holder: Context | CommandQueue) -> SharedBackend:

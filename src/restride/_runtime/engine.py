@@ -18,7 +18,26 @@ _MOST_IDLE_BYTES = 4 << 30
 
 
 def set_num_threads(n: int) -> None:
-    """Sets how many threads one copy may use, the caller's included."""
+    """Sets how many threads one copy on the CPU may use. Small copies use only the caller's.
+
+    Parameters
+    ----------
+    n
+        The number of threads, the caller's included.
+
+    Raises
+    ------
+    ValueError
+        If it is not from 1 to 1024.
+    TypeError
+        If it is not an integer.
+
+    Examples
+    --------
+    >>> rs.set_num_threads(1)
+    >>> rs.get_num_threads()
+    1
+    """
     try:
         n = operator.index(n)
     except TypeError:
@@ -29,7 +48,19 @@ def set_num_threads(n: int) -> None:
 
 
 def get_num_threads() -> int:
-    """How many threads one copy may use: by default, the CPUs that the caller may run on."""
+    """Tells how many threads one copy on the CPU may use.
+
+    Returns
+    -------
+    int
+        What `set_num_threads` was given. By default it is the number of CPUs that the caller may
+        run on.
+
+    Examples
+    --------
+    >>> rs.get_num_threads() >= 1
+    True
+    """
     return _native.threads()
 
 

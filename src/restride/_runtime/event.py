@@ -29,7 +29,15 @@ class Failure:
 
 
 class Event:
-    """Marks the end of a copy, or a point in a stream. `copyto` and `Stream.record` make one."""
+    """Marks the end of a copy, or a point in a stream. `copyto` and `Stream.record` make one.
+
+    Call `wait`, look at `is_done`, or in asyncio write `await event`.
+
+    Examples
+    --------
+    >>> rs.copyto(np.empty(3), 1.0)
+    <restride.Event: done>
+    """
 
     __slots__ = ("_causes", "_failure", "_fence", "_kept", "_queue", "_staged")
 
@@ -48,7 +56,20 @@ class Event:
         return queue is None or bool(queue.reap(self))
 
     def wait(self) -> None:
-        """Returns once the work is over, and raises RuntimeError if it failed."""
+        """Blocks until the work is over. Ctrl-C ends the wait, and the work goes on.
+
+        Raises
+        ------
+        RuntimeError
+            If the work has failed.
+
+        Examples
+        --------
+        >>> event = rs.copyto(rs.empty(3, "float32"), 1.0, non_blocking=True)
+        >>> event.wait()
+        >>> event.is_done
+        True
+        """
         if self._queue is not None:
             self._finish()
         if self._failure is not None:

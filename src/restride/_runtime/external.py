@@ -7,8 +7,8 @@ from restride._backends.sharing import ForeignStream
 from restride._core import _native
 from restride._core._native import TensorBase
 from restride._runtime.device import Context, Device, context_of, shared_backend
-from restride._runtime.event import Event
-from restride._runtime.locking import wait_until
+from restride._runtime.event import DONE, Event
+from restride._runtime.locking import exclusive, wait_until
 from restride._runtime.queue import CommandQueue, refusal
 from restride._runtime.storage import ExternalStreams, Storage
 
@@ -32,6 +32,55 @@ def queue_on(context: Context, stream: ForeignStream, operation: str) -> Command
         queue = CommandQueue(backend, place, backend.foreign_queue(stream.handle, stream.owner))
         context.foreign_queues[identity] = queue
     return queue
+
+
+def lasting_queue(context: Context, stream: ForeignStream | None, name: int) -> CommandQueue | None:
+    """`queue_on`, kept by the library's `name` for the stream. None unless that lasts for good."""
+    if stream is None or stream.is_lent or stream.thread is not None:
+        return None
+    try:
+        queue = queue_on(context, stream, "copy")
+    except (RuntimeError, ValueError):
+        return None  # the general way meets this too, and names the operation
+    return queue and context.lasting_queues.setdefault(name, queue)
+
+
+def follow_default(context: Context, queue: CommandQueue) -> None:
+    """Puts what comes next on `queue` after the default stream's work, wherever that was queued.
+
+    Nothing else orders two calls on a library's array, if its current stream changes between them.
+    """
+    for other in {context.queue, *context.acting.copy()} - {queue}:
+        if (newest := other.newest).is_done:
+            _drop_if_idle(context.acting, other)
+        else:
+            queue.join(newest)
+    if queue.is_foreign:
+        flush(queue)
+
+
+@exclusive
+def _drop_if_idle(queues: set[CommandQueue], queue: CommandQueue) -> None:
+    if queue.newest is DONE:
+        queues.discard(queue)
+
+
+def fence_the_unfenced(context: Context) -> None:
+    """So that a wait for all queues covers them. A stream that is capturing is left for later."""
+    backend = shared_backend(context)
+    for queue in context.unfenced.copy():
+        try:
+            backend.identify(backend.handle_of(queue.native), "synchronize")
+        except DriverError:
+            pass  # the marker fails too, and says why
+        except RuntimeError:
+            continue
+        try:
+            context.unfenced.discard(queue)  # first: another thread may add it again
+            _mark(queue)
+        except KeyboardInterrupt:
+            context.unfenced.add(queue)
+            raise
 
 
 def _queue_for(storage: Storage, stream: ForeignStream, operation: str) -> CommandQueue | None:
@@ -92,6 +141,9 @@ def follow_others(
     ]
     for storage, external_streams, was_reachable, queues, is_unknown in found:
         own = next(queue for queue in at_work if queue.place == storage.place)
+        context = context_of(storage.device)
+        if context.acting and context.queue in at_work:
+            follow_default(context, context.queue)
         marks = [(other, _mark(other)) for other in queues if [other] != at_work]
         if is_unknown:
             marks.append((own, _mark_everything(storage, own, operation)))
@@ -103,6 +155,13 @@ def follow_others(
             # They have let go, so this is the last of their work. As a write, it binds every queue.
             own.submit(own.backend.record, (), storage, None)
             storage.forget_streams(external_streams)
+
+
+def adopt(storage: Storage, operation: str) -> None:
+    """For memory that a library has just allocated, and will not touch before it is shared."""
+    for queue in queues_of(storage, operation)[0]:
+        queue.submit(queue.backend.record, (), storage, None)  # as a write, it binds every queue
+    storage.external_streams = None
 
 
 def _mark(queue: CommandQueue) -> Event:

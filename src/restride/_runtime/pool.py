@@ -15,6 +15,7 @@ from restride._runtime.queue import finish_all, reap_all, refusal
 
 _SMALLEST = 512
 _SMALL = 64 << 10  # up to here sizes are powers of two
+_MOST_SHELVED = 8 << 20
 _STEP_BITS = 5  # beyond, 32 sizes in each doubling: a new block wastes at most 3.2%
 # Even an idle device takes a moment to pass a fence. These are far less than the driver's
 # allocations and frees can take.
@@ -53,6 +54,9 @@ class Pool:
         self._returned: list[Any] = []
         self._released: list[Any] = []
         self._fenced: list[tuple[Fence | None, list[Any]]] = []
+        # Blocks that their borrower has made ready for its next call. They count as idle.
+        self.shelves: dict[object, list[Any]] = {}
+        self._shelved = 0  # bytes, with those that are off their shelves now
         self.allocations = 0  # by the driver, so far
 
     def take(self, nbytes: int, operation: str) -> Block:
@@ -69,8 +73,24 @@ class Pool:
                 f"Restride has {self.stats()[0]:,} bytes in use ({error}); drop some tensors, or "
                 "copy in smaller parts"
             ) from None
-        self._shrink_to(self._capacity)
+        if (surplus := self._cache.take_surplus(self._capacity)) is not None:
+            self._backend.free(surplus)
+            self._shrink_to(self._capacity)
         return block
+
+    @exclusive
+    def shelf_for(self, borrower: object, nbytes: int) -> list[Any]:
+        """Where one more block may wait for that borrower, which saves it a `take`."""
+        if self._shelved > _MOST_SHELVED:
+            self._clear_shelves()
+        self._shelved += block_size(nbytes)
+        return self.shelves.setdefault(borrower, [])
+
+    def _clear_shelves(self) -> None:
+        for shelf in self.shelves.values():
+            shelf.clear()
+        self.shelves.clear()
+        self._shelved = 0
 
     def mark_shared(self, block: Block) -> None:
         """Other libraries may get to see `block`, so its reuse must wait for their queued work."""
@@ -79,13 +99,13 @@ class Pool:
 
     def stats(self) -> tuple[int, int]:
         """Bytes in use, and bytes in use or idle."""
-        self._collect()
+        self._collect(from_shelves=True)
         allocated, reserved = self._cache.stats()
         waiting = sum(used for _, blocks in self._fenced for _, _, used in blocks)
         return allocated - waiting, reserved
 
     def trim(self) -> None:
-        self._collect()
+        self._collect(from_shelves=True)
         self._linger(_TRIM_PATIENCE, lambda: not self._fenced)
         self._shrink_to(0)
 
@@ -106,7 +126,7 @@ class Pool:
             return self._reuse_or_allocate(size, block)
         if size <= self._capacity:
             finish_all(None if self._is_pinned else self._place)
-            self._collect()
+            self._collect(from_shelves=True)
             for fence, _ in self._fenced:
                 if fence is not None:
                     self._backend.wait(fence)
@@ -126,9 +146,11 @@ class Pool:
         self._cache.add(self._backend.allocate(size, self._is_pinned), size, block)
         self.allocations += 1
 
-    def _collect(self) -> None:
+    def _collect(self, *, from_shelves: bool = False) -> None:
         """Makes idle what finished work held, and what consumers have finished with."""
         reap_all()
+        if from_shelves and self.shelves:
+            exclusive(self._clear_shelves)()
         if self._released:
             released = self._take_released()
             try:

@@ -8,11 +8,12 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import starmap
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 from restride import _platform
 from restride._backends.contract import DriverError, Fence, Queue, Queues
 from restride._backends.cpu import HOST
+from restride._core import _native
 from restride._runtime import locking
 from restride._runtime.event import DONE, Event, Failure
 from restride._runtime.locking import exclusive
@@ -23,6 +24,9 @@ _MOST_READERS = 8  # queues that a storage remembers before it looks for finishe
 # Queues with work in flight or failures to report. This keeps them, and what they use, alive.
 _busy: set["CommandQueue"] = set()
 _all: set["weakref.ref[CommandQueue]"] = set()  # a WeakSet's callback would swallow Ctrl-C
+
+# csrc/python/submit.cpp keeps the records of a plain command as `submit` and `_reap` do.
+_native.set_queue_records(DONE, Pending, locking, _busy, DriverError, _MOST_READERS)
 
 
 class Tracked(Protocol):
@@ -129,6 +133,9 @@ class CommandQueue:
             event._kept = event._kept, error.__traceback__
             raise
         return event
+
+    def _refuse(self, error: DriverError) -> NoReturn:
+        raise refusal("copy", self.place, error) from error
 
     def _fence_of(self, event: Event) -> Fence:
         """After a refusal or Ctrl-C the driver may have the command, so a marker stands for it."""

@@ -88,6 +88,8 @@ class Storage(_native.StorageBase):
     # For device memory, once Restride can work on it. Its own has a Block as the `owner`.
     opened_device: Device | None = None
     buffer: Buffer = None
+    # If a framework allocated it for a result: that, its array, and the array's layout.
+    lender: tuple[object, object, object] | None = None
     # Between tensors that were allocated together: from where one ends to where the next starts.
     padding: Mapping[int, int] = {}
 
@@ -206,10 +208,11 @@ class Storage(_native.StorageBase):
 def new_storage(context: Context, nbytes: int, operation: str, is_pinned: bool) -> Storage:
     """Memory on a device, or host memory that it pins."""
     block = (context.pinned if is_pinned else context.pool).take(nbytes, operation)
+    buffer, address, _ = block.value[0]
     if is_pinned:
-        storage = Storage(block.memory.address, block, PINNED)
+        storage = Storage(address, block, PINNED)
     else:
-        storage = Storage(block.memory.address, block, context.backend.dlpack_type, context.ordinal)
-        storage.opened_device, storage.buffer = context.device, block.memory.buffer
+        storage = Storage(address, block, context.backend.dlpack_type, context.ordinal)
+        storage.opened_device, storage.buffer = context.device, buffer
     storage.is_foreign, storage.nbytes = False, nbytes
     return storage

@@ -7,16 +7,40 @@ from contextlib import contextmanager
 from restride._backends.cpu import HOST
 from restride._backends.registry import SHARING
 from restride._backends.sharing import ForeignStream
-from restride._runtime.device import CPU, Device, DeviceLike, as_device, context_of, usable_device
+from restride._runtime.device import (
+    CPU,
+    Device,
+    DeviceLike,
+    as_device,
+    context_of,
+    open_contexts,
+    usable_device,
+)
 from restride._runtime.event import Event
-from restride._runtime.external import queue_on
+from restride._runtime.external import fence_the_unfenced, queue_on
 from restride._runtime.queue import CommandQueue, finish_all, raise_failure
 
 
 class Stream:
-    """Copies on one stream run in order. Those on different streams overlap where they can.
+    """A queue of copies on one device. They run in order, and overlap with those of other streams.
 
     Restride orders copies that touch the same memory, whichever streams they are on.
+
+    Parameters
+    ----------
+    device
+        The device that runs its copies. The streams of "cpu" are threads.
+
+    Raises
+    ------
+    ValueError
+        If there is no such device.
+
+    Examples
+    --------
+    >>> stream = rs.Stream("cpu")
+    >>> rs.asarray([1, 2]).to(dtype="float32", stream=stream, non_blocking=True).numpy()
+    array([1., 2.], dtype=float32)
     """
 
     __slots__ = ("_device", "_queue")
@@ -27,11 +51,37 @@ class Stream:
         self._queue = CommandQueue(backend, str(self._device))
 
     def record(self) -> Event:
-        """An event that is done when all the work queued so far is."""
+        """Marks the end of the work that has been queued so far.
+
+        Returns
+        -------
+        Event
+            It is done when all of that work is.
+
+        Examples
+        --------
+        >>> rs.Stream("cpu").record().wait()
+        """
         return self._queue.record()
 
     def wait(self, event: Event) -> None:
-        """Makes later work here start after `event`, from any device. The host does not wait."""
+        """Makes this stream's later work start after an event. The caller does not wait.
+
+        Parameters
+        ----------
+        event
+            What `copyto` or `Stream.record` returned, on any device.
+
+        Raises
+        ------
+        TypeError
+            If it is not Restride's `Event`.
+
+        Examples
+        --------
+        >>> first, second = rs.Stream("cpu"), rs.Stream("cpu")
+        >>> second.wait(first.record())
+        """
         if not isinstance(event, Event):
             raise TypeError(
                 f"Stream.wait: expected a restride.Event, not {type(event).__name__}; "
@@ -40,7 +90,21 @@ class Stream:
         self._queue.join(event)
 
     def synchronize(self) -> None:
-        """Waits for the work queued so far, and raises a failure that no wait has raised yet."""
+        """Blocks until the work that has been queued so far is over.
+
+        Raises
+        ------
+        RuntimeError
+            If some of it has failed, and no other wait has raised that yet.
+
+        Examples
+        --------
+        >>> stream = rs.Stream("cpu")
+        >>> tensor = rs.empty(9, "uint8").to(stream=stream, non_blocking=True)
+        >>> stream.synchronize()
+        >>> tensor.is_ready
+        True
+        """
         self._queue.newest._finish()
         raise_failure([self._queue], "synchronize")
 
@@ -52,12 +116,39 @@ class Stream:
 
 
 def synchronize(device: DeviceLike = None) -> None:
-    """Waits for every stream of one device, or of all that are in use. It opens none."""
+    """Blocks until all the copies that Restride has queued are over. It opens no device.
+
+    Parameters
+    ----------
+    device
+        The device to wait for. By default it waits for all that are in use.
+
+    Raises
+    ------
+    RuntimeError
+        If a copy has failed, and no other wait has raised that yet.
+    ValueError
+        If there is no such device.
+
+    Examples
+    --------
+    >>> tensor = rs.empty(9, "uint8").to(non_blocking=True)
+    >>> rs.synchronize()
+    >>> tensor.is_ready
+    True
+    """
     place = None if device is None else str(as_device(device, "synchronize"))
+    for context in open_contexts():
+        if place in (None, context.queue.place):
+            fence_the_unfenced(context)
     raise_failure(finish_all(place), "synchronize")
 
 
 default_streams: dict[threading.Thread, Stream] = {}  # empty, and so free to check, as a rule
+
+
+def default_queue() -> CommandQueue | None:
+    return getattr(default_streams.get(threading.current_thread()), "_queue", None)
 
 
 @contextmanager

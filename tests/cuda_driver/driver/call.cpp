@@ -63,6 +63,7 @@ void require_health() {
 }
 
 Status run_call(const char* symbol, Needs needs, void (*invoke)(void*), void* body) {
+  if (settings.skips_work) return SUCCESS;
   const std::string name = without_version(symbol);
   const std::lock_guard lock(driver_lock);
   add_to_count("calls", current_device_or_none(), 1);

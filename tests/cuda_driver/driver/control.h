@@ -19,6 +19,7 @@
   X(patience_ms, 60000)             \
   X(pageable_blocks, 1)             \
   X(free_stalls, 0)                 \
+  X(skips_work, 0)                  \
   X(quiet, 0)
 
 struct Settings {

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-from array import array
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -22,7 +21,8 @@ from restride._backends.cuda import compiler, driver
 from restride._backends.cuda.driver import Status, check, cu
 from restride._backends.cuda.queues import CudaQueues, Fence, Queue
 from restride._backends.cuda.sharing import DLPACK_TYPES
-from restride._backends.sharing import Location
+from restride._backends.sharing import BoundCommand, Location
+from restride._core import _native
 from restride._core.cast import CastOptions
 from restride._core.layout import Shape
 from restride._core.locks import RLock
@@ -60,8 +60,13 @@ def _architecture(device: Any) -> int:
 
 
 class _Launch(NamedTuple):
-    head: tuple[Any, ...]  # cuLaunchKernel's arguments before the stream
-    walk: "array[int]"
+    kernel: int
+    groups: int
+    group_size: int
+    walk: bytes
+
+
+_Program = tuple[_Launch, ...]
 
 
 class Cuda(CudaQueues):
@@ -155,6 +160,9 @@ class Cuda(CudaQueues):
         arguments = (dst, self.context, src, origin.context, nbytes)
         return self.enqueue(queue, cu.cuMemcpyPeerAsync, arguments)
 
+    def bind_copy(self, dst_offset: int, src_offset: int, nbytes: int) -> BoundCommand:
+        return dst_offset, src_offset, nbytes
+
     # Kernels
 
     def prepare(
@@ -164,17 +172,16 @@ class Cuda(CudaQueues):
         src: Placement,
         options: CastOptions,
         *factors: Placement,
-    ) -> list[_Launch]:
+    ) -> _Program:
         plan = functools.partial(kernels.plan_copy, shape, dst, src, options, factors=factors)
         return self.prepare_kernels(plan)
 
-    def prepare_kernels(self, plan: Callable[..., Any]) -> list[_Launch]:
+    def prepare_kernels(self, plan: Callable[..., Any]) -> _Program:
         program = []
         for launch in plan(is_cpu=False, most_threads=kernels.GROUP_SIZE):
             kernel = self._kernels.get((launch.program, launch.kernel)) or self._build(launch)
-            head = (kernel, launch.groups, 1, 1, launch.group_size, 1, 1, 0)
-            program.append(_Launch(head, array("B", launch.walk)))
-        return program
+            program.append(_Launch(int(kernel), launch.groups, launch.group_size, launch.walk))
+        return tuple(program)
 
     def _build(self, launch: kernels.Launch) -> Any:
         with self._building:
@@ -188,26 +195,21 @@ class Cuda(CudaQueues):
     def launch(
         self,
         queue: Queue,
-        program: list[_Launch],
+        program: _Program,
         buffers: tuple[int, ...],
         offsets: tuple[int, ...],
     ) -> Fence:
         return self.enqueue(queue, _launch_all, (program, buffers, offsets))
 
+    def bind_launch(self, program: _Program, factors: tuple[int, ...]) -> BoundCommand:
+        return program, kernels.pack_offsets((0, 0, *factors))
+
 
 def _launch_all(
-    program: list[_Launch], buffers: tuple[int, ...], offsets: tuple[int, ...], stream: Any
+    program: _Program, buffers: tuple[int, ...], offsets: tuple[int, ...], stream: Any
 ) -> tuple[Any, ...]:
-    values = array("Q", buffers)
-    values.frombytes(kernels.pack_offsets(offsets))
-    first = values.buffer_info()[0]
-    of_offsets = first + 8 * len(buffers)
-    for head, walk in program:
-        parameters = array("Q", (*range(first, of_offsets, 8), walk.buffer_info()[0], of_offsets))
-        result: tuple[Any, ...] = cu.cuLaunchKernel(*head, stream, parameters.buffer_info()[0], 0)
-        if result[0]:
-            return result
-    return (Status.CUDA_SUCCESS,)
+    status = _native.cuda_launch(program, buffers, kernels.pack_offsets(offsets), int(stream))
+    return (status and driver.status_of(status),)
 
 
 def _bytes_at(address: int, nbytes: int) -> Any:

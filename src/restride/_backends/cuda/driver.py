@@ -5,6 +5,7 @@ from typing import Any
 
 from restride._backends.contract import DriverError, UnavailableError
 from restride._backends.sharing import Location
+from restride._core import _native
 
 INSTALL = (
     "run `pip install 'cuda-bindings>=13,<14' 'nvidia-cuda-nvrtc>=13,<14'` (the cuda13 extra)",
@@ -31,12 +32,21 @@ __all__ = [
     "nvrtc",
     "pinned_end",
     "start",
+    "status_of",
 ]
 
 Status = cu.CUresult
 _Attribute = cu.CUpointer_attribute
 
 _OLDEST_DRIVERS = {12: 525, 13: 580}  # NVIDIA's release, by CUDA's major version
+
+# What csrc/python/cuda_calls.cpp calls itself, with the signatures of CUDA 12.0.
+_DIRECT = (
+    *("cuCtxPushCurrent", "cuCtxPopCurrent", "cuStreamIsCapturing"),
+    *("cuThreadExchangeStreamCaptureMode", "cuMemcpyAsync", "cuLaunchKernel"),
+    *("cuEventRecord", "cuEventQuery"),
+)
+_DIRECT_VERSION, _WITH_LEGACY_STREAM = 12000, 1
 
 # After one of these the driver refuses everything.
 _STICKY = {
@@ -69,6 +79,13 @@ def newer_status(error: Exception) -> _NewerStatus:
     if found is None:
         raise error
     return _NewerStatus(found[1])
+
+
+def status_of(number: int) -> Any:
+    try:
+        return Status(number)
+    except (KeyError, ValueError):
+        return _NewerStatus(number)
 
 
 def error_of(status: Any) -> DriverError:
@@ -116,7 +133,19 @@ def start() -> int:
     if status := cu.cuInit(0)[0]:
         cure = _CURES.get(status.name, "check that `nvidia-smi` works")
         raise UnavailableError(f"NVIDIA's driver did not start ({status.name}); {cure}")
+    _native.set_cuda_functions(tuple(map(_address_of, _DIRECT)))
     return version
+
+
+def _address_of(function: str) -> int:
+    status, address, *_ = cu.cuGetProcAddress(
+        function.encode(), _DIRECT_VERSION, _WITH_LEGACY_STREAM
+    )
+    if status or not address:
+        raise UnavailableError(
+            f"NVIDIA's driver has no {function}; update it to {_OLDEST_DRIVERS[12]} or later"
+        )
+    return int(address)
 
 
 def look_up(address: int) -> Location | None:

@@ -3,12 +3,14 @@
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 from restride._backends.backlog import Backlogs
 from restride._backends.contract import DriverError, Queues
-from restride._backends.cuda.driver import Status, check, cu, error_of, newer_status
+from restride._backends.cuda.driver import Status, check, cu, error_of, newer_status, status_of
 from restride._backends.cuda.handles import PER_THREAD_STREAM, check_handle
+from restride._core import _native
 from restride._core._native import Loan
 
 _RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
@@ -32,17 +34,26 @@ class Fence(Loan):
         self.error: DriverError | None = None
 
 
+class _IssuedFence(Loan):
+    """A `Fence` whose command the driver has accepted. Making one runs no Python."""
+
+    __slots__ = ()
+    event: Any = Loan.value
+    is_issued, error = True, None
+
+
 class Queue(Loan):
     """A stream, which becomes a spare unless it is another library's."""
 
-    __slots__ = ("backlog", "owner", "thread")
+    __slots__ = ("backlog", "handle", "owner", "thread")
     stream: Any = Loan.value
 
     def __init__(self, stream: Any, spares: list[Any] | None = None) -> None:
         Loan.__init__(self, stream, spares)
         self.backlog: deque[Callable[[], bool]] = deque()
         self.owner: object = None
-        self.thread = threading.get_ident() if int(stream) == PER_THREAD_STREAM else None
+        self.handle = int(stream)
+        self.thread = threading.get_ident() if self.handle == PER_THREAD_STREAM else None
 
 
 _backlogs = Backlogs()
@@ -51,11 +62,18 @@ _backlogs = Backlogs()
 class CudaQueues:
     """Every driver call is made with the context pushed, and leaves the thread as it was."""
 
+    _issued_fence = _IssuedFence
+
     def __init__(self, context: Any, driver_version: int) -> None:
         self.context = context
         self._has_context_events = driver_version >= _FIRST_WITH_CONTEXT_EVENTS
         self._spare_events: list[Any] = []
         self._spare_streams: list[Any] = []
+        # These are in csrc/python/cuda_calls.cpp.
+        self.on_stream = partial(_native.cuda_on_stream, int(context))
+        self.run_here = _native.cuda_run
+        self.issue_here = partial(_native.cuda_issue, self)
+        self.poll_here = partial(_native.cuda_poll, self)
 
     def call(self, function: Command, *arguments: Any) -> tuple[Any, ...]:
         """A call that queues nothing. It does not spoil a graph that is being captured."""
@@ -188,16 +206,21 @@ class CudaQueues:
 
     def identify(self, handle: int, operation: str) -> int | None:
         check_handle(handle, operation)
-        try:
-            result = self.call(cu.cuStreamIsCapturing, handle)
+
+        def ask() -> int | None:
+            result = cu.cuStreamIsCapturing(handle)
             if result[0] == Status.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT or check(result):
                 raise RuntimeError(
                     f"{operation}: the stream is capturing a CUDA graph, and Restride's copies "
                     "cannot be replayed; make this call before or after the capture"
                 )
-            if int(check(self.call(cu.cuStreamGetCtx, handle))) != int(self.context):
+            if int(check(cu.cuStreamGetCtx(handle))) != int(self.context):
                 return None
-            return int(check(self.call(cu.cuStreamGetId, handle)))
+            return int(check(cu.cuStreamGetId(handle)))
+
+        try:
+            identity: int | None = self.run(ask)
+            return identity
         except DriverError as error:
             if error.is_permanent:
                 raise
@@ -206,13 +229,16 @@ class CudaQueues:
                 "check that it has not been destroyed"
             ) from error
 
+    def _refuse(self, status: int) -> NoReturn:
+        raise error_of(status_of(status))
+
     def foreign_queue(self, handle: int, owner: object) -> Queue:
         queue = Queue(cu.CUstream(handle))
         queue.owner = owner
         return queue
 
     def handle_of(self, queue: Queue) -> int:
-        return int(queue.stream)
+        return queue.handle
 
     def is_flushed(self, queue: Queue) -> bool:
         _backlogs.resume()

@@ -1,5 +1,6 @@
 """The interface of an adapter. Each default suits a library that speaks DLPack on the host."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -132,9 +133,25 @@ class Framework(Adapter):
         """Whether `current_stream` would neither import it nor start it on a device."""
         return False
 
+    def can_allocate(self, device: Device) -> bool:
+        """Whether `allocate` works there. Results of its `kind` then come from it."""
+        return False
+
     def allocate(self, shape: Shape, strides: Shape, dtype: DType, device: Device) -> Any:
         """A dense array from its own allocator, for its current stream."""
         raise NotImplementedError(f"the adapter of {self.title} has streams, but no `allocate`")
+
+    # For one whose arrays the native path reads on a GPU, and whose calls can be prepared.
+
+    def allocator(
+        self, shape: Shape, strides: Shape, dtype: DType, device: Device
+    ) -> Callable[[], Any]:
+        """`allocate`, to be called many times. Its arrays have `data_ptr()`."""
+        return functools.partial(self.allocate, shape, strides, dtype, device)
+
+    def stream_finder(self) -> Callable[[int], int]:
+        """What gives a number for the current stream on a device, as quickly as it can."""
+        return lambda ordinal: getattr(self.current_stream(ordinal), "handle", 0)
 
     def streams_on(self, ordinal: int) -> ExternalStreams:
         return ExternalStreams.of_library(self.current_stream, ordinal)  # type: ignore[arg-type]

@@ -77,6 +77,9 @@ class CuPy(Framework):
     def has_started(self) -> bool:
         return sys.modules.get("cupy") is not None
 
+    def can_allocate(self, device: Device) -> bool:
+        return device._exported_type == dlpack.CUDA
+
     def allocate(self, shape: Shape, strides: Shape, dtype: DType, device: Device) -> Any:
         order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
         lengths = tuple(shape[axis] for axis in order)

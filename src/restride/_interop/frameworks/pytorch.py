@@ -158,11 +158,27 @@ class PyTorch(Framework):
         torch = sys.modules.get("torch")
         return torch is not None and torch.cuda.is_initialized()
 
-    def allocate(self, shape: Shape, strides: Shape, dtype: DType, device: Device) -> Any:
+    def can_allocate(self, device: Device) -> bool:
         import torch
 
-        steps, place = [stride // dtype.itemsize for stride in strides], torch.device(str(device))
-        return torch.empty_strided(shape, steps, dtype=getattr(torch, dtype.name), device=place)
+        return device._exported_type == dlpack.CUDA and torch.version.cuda is not None
+
+    def allocate(self, shape: Shape, strides: Shape, dtype: DType, device: Device) -> Any:
+        return self.allocator(shape, strides, dtype, device)()
+
+    def allocator(
+        self, shape: Shape, strides: Shape, dtype: DType, device: Device
+    ) -> Callable[[], Any]:
+        import torch
+
+        steps = tuple(stride // dtype.itemsize for stride in strides)
+        where = {"dtype": getattr(torch, dtype.name), "device": torch.device(str(device))}
+        return functools.partial(torch.empty_strided, shape, steps, **where)
+
+    def stream_finder(self) -> Callable[[int], int]:
+        """What Triton and PyTorch's compiled code use. The public way takes microseconds."""
+        raw = getattr(sys.modules["torch"]._C, "_cuda_getCurrentRawStream", None)
+        return raw or super().stream_finder()
 
 
 def is_in_worker() -> bool:

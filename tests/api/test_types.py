@@ -17,6 +17,10 @@ import restride as rs
 
 
 def check(array: NDArray[np.uint8], ours: rs.Tensor, tensor: torch.Tensor, jax_array: jax.Array):
+    assert_type(rs.convert(array, "f4", scale=2), NDArray[Any])
+    assert_type(rs.convert(ours, axes=(1, 0)), rs.Tensor)
+    assert_type(rs.convert(tensor, saturate=True), torch.Tensor)
+    assert_type(rs.convert(jax_array), jax.Array)
     assert_type(rs.rearrange(array, "a -> a", "f4", scale=2), NDArray[Any])
     assert_type(rs.rearrange(ours, "a -> a"), rs.Tensor)
     assert_type(rs.rearrange(tensor, "(a b) -> a b", a=2), torch.Tensor)

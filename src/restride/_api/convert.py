@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack, overload
 
 from restride._core._native import (
     call_if_warm,
@@ -19,9 +19,36 @@ from restride._interop.frameworks import dynamo
 from restride._runtime.event import DONE, Event
 
 if TYPE_CHECKING:
+    import jax
+    import torch
+    from numpy.typing import NDArray
+
+    from restride._api.hints import FromJax, FromTorch
     from restride._runtime.stream import Stream
+    from restride._tensor import Tensor
 
 
+class _Keywords(TypedDict, total=False):
+    axes: Sequence[int] | None
+    order: Order
+    scale: Any
+    shift: Any
+    saturate: bool
+    rounding: Rounding
+
+
+@overload
+def convert(
+    x: "NDArray[Any]", dtype: Any = None, **options: Unpack[_Keywords]
+) -> "NDArray[Any]": ...
+@overload
+def convert(x: "Tensor", dtype: Any = None, **options: Unpack[_Keywords]) -> "Tensor": ...
+@overload
+def convert(x: "FromTorch", dtype: Any = None, **options: Unpack[_Keywords]) -> "torch.Tensor": ...
+@overload
+def convert(x: "FromJax", dtype: Any = None, **options: Unpack[_Keywords]) -> "jax.Array": ...
+@overload
+def convert(x: Any, dtype: Any = None, **options: Unpack[_Keywords]) -> Any: ...
 def convert(
     x: Any,
     dtype: Any = None,

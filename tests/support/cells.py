@@ -35,6 +35,7 @@ PATTERNS = {
     "cast": Pattern(Side("f2"), Side("f4")),
     "transpose": Pattern(Side("f2", "whc"), Side("f4")),
     "crop": Pattern(loose("u1"), loose("u1"), is_ragged=True),
+    "short rows": Pattern(loose("u1"), Side("u1"), factors="w", sides=(400, 20)),
     "odd transpose": Pattern(loose("u1", "whc"), loose("u1"), is_ragged=True),
     "byte transpose": Pattern(Side("u1", "whc", "h"), Side("u1")),
     "to planes": Pattern(Side("u1"), Side("bfloat16", "chw"), 3, factors=""),

@@ -7,6 +7,11 @@ WHOLE, SHIFTED, STRIDED = range(3)  # as in cell.cl
 WIDEST_ACCESS = 16  # bytes
 
 
+def shared_pixels(chunk: int, pixel_size: int) -> int:
+    """What shifted tiles overlap by: the fewest pixels that make whole chunks."""
+    return chunk // math.gcd(chunk, pixel_size)
+
+
 class Cell(NamedTuple):
     """`rows` by `lanes` pixels. Lanes follow the source; rows exist only in tiles."""
 
@@ -46,8 +51,7 @@ class Cell(NamedTuple):
         """The pixels that a tile shares with the one before, or the cells that a group does."""
         if self.dst_access != SHIFTED:
             return 0
-        chunk = self.dst_chunk(size)
-        return chunk // math.gcd(chunk, self.pixel_size(size)) if self.x_cells else 1
+        return shared_pixels(self.dst_chunk(size), self.pixel_size(size)) if self.x_cells else 1
 
     def turns(self, dst_size: int, src_size: int) -> int:
         """Cells for each thread of packs: enough loads in flight, in few registers."""

@@ -4,7 +4,14 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from restride._backends.kernels.cell import SHIFTED, STRIDED, WHOLE, WIDEST_ACCESS, Cell
+from restride._backends.kernels.cell import (
+    SHIFTED,
+    STRIDED,
+    WHOLE,
+    WIDEST_ACCESS,
+    Cell,
+    shared_pixels,
+)
 from restride._backends.kernels.program import TURNS, Program
 from restride._backends.kernels.walk import NO_AXIS, Axis, Region, Walk
 
@@ -127,7 +134,10 @@ def _elements(program: Program, region: Region) -> Choice:
 def _pack_cell(program: Program, x: Axis, channel: Axis) -> Cell:
     lanes = _lanes(program)
     most = _USUAL_CELL_BYTES // (channel.extent * program.widest)
-    while lanes > max(most, _fewest_lanes(program)):
+    # Short rows that end in part of a cell would leave many threads idle.
+    while lanes > _fewest_lanes(program) and (
+        lanes > most or (x.extent % lanes and x.extent < 4 * lanes)
+    ):
         lanes //= 2
     return Cell(
         lanes,
@@ -187,23 +197,25 @@ def _tiles(program: Program, pixels: Region, channel: Axis, along: int) -> Choic
     pixel, threads = cell.pixel_size(size), _group_size(cell, program)
     if x.dst_stride != pixel and channel.extent > 1:
         return None
+    grain = math.gcd(x.extent * pixel, _grain(pixels.dst_offset, *pixels.axes[1:], is_dst=True))
     best, best_score = None, 0.0
     for x_cells in (1 << power for power in range(threads.bit_length())):
-        shaped = cell._replace(x_cells=x_cells)
-        is_ragged = x.extent * pixel % shaped.dst_chunk(size)
-        if x.dst_stride != pixel:
-            shaped = shaped._replace(dst_access=STRIDED)
-        elif is_ragged or not _is_dst_aligned(shaped, program, pixels, channel):
-            shaped = shaped._replace(dst_access=SHIFTED)
-        width, height = x_cells * cell.rows - shaped.overlap(size), threads // x_cells * cell.lanes
+        side, height = x_cells * cell.rows, threads // x_cells * cell.lanes
+        chunk = math.gcd(side * pixel, WIDEST_ACCESS)
+        access = STRIDED if x.dst_stride != pixel else SHIFTED if grain % chunk else WHOLE
+        width = side - shared_pixels(chunk, pixel) * (access == SHIFTED)
         if width < 1:
             continue
-        walk = Walk(pixels, width, height, along, channel, lead)
-        busy = pixels.size / (walk.blocks * threads * cell.rows * cell.lanes)
+        tiles = math.ceil(x.extent / width) * math.ceil(y.extent / height)
+        busy = x.extent * y.extent / (tiles * side * height)
         written = min(width, x.extent) * pixel
         read = min(height, y.extent) * channel.extent * program.src.size
         score = busy / (1 + 2 * _SECTOR / written + 2 * _SECTOR / read)
         if busy >= 1 / 4 and score > best_score:
-            tuned = program._replace(cell=shaped, group_size=threads)
-            best, best_score = Choice(tuned, "copy_tiles", walk, 1), score
-    return best
+            best, best_score = (x_cells, access, width, height), score
+    if best is None:
+        return None
+    x_cells, access, width, height = best
+    cell = cell._replace(x_cells=x_cells, dst_access=access)
+    walk = Walk(pixels, width, height, along, channel, lead)
+    return Choice(program._replace(cell=cell, group_size=threads), "copy_tiles", walk, 1)

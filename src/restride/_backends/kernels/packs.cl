@@ -26,8 +26,9 @@ COPY_KERNEL(copy_packs) {
   Cell cells[TURNS];
   UNROLL for (int turn = 0; turn < TURNS; ++turn) {
     blocks[turn] = BLOCK(LESSER(first + turn * GROUP_SIZE, WALK->blocks - 1));
-    const int lanes = DST_ACCESS == WHOLE ? LANES : blocks[turn].width;
-    load_cell(&cells[turn], src, WALK, offsets, blocks[turn].src, 1, lanes, 0, WALK->x.src_stride);
+    if (DST_ACCESS == WHOLE) blocks[turn].width = LANES;  // a constant, which needs no tests
+    load_cell(&cells[turn], src, WALK, offsets, blocks[turn].src, 1, blocks[turn].width, 0,
+              WALK->x.src_stride);
   }
 
   UNROLL for (int turn = 0; turn < TURNS; ++turn) {

@@ -19,7 +19,7 @@ CXX_FILES := $(shell find csrc src tests -name '*.cpp' -o -name '*.h')
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*.cmake) \
 	$(filter csrc/%,$(CXX_FILES)) $(shell find src -name __init__.py)
 
-.PHONY: run tools build test test-slow test-sanitizers test-packages test-oldest test-gpu lint format docs
+.PHONY: run tools build test test-slow test-sanitizers test-packages test-pythons test-gpu lint format docs
 
 # A short benchmark.
 run: $(VENV)/.built
@@ -46,9 +46,10 @@ test-sanitizers: $(VENV)/.tools $(VENV)/.built
 test-packages: $(VENV)/.tools $(VENV)/.built
 	.ci/packages
 
-# With each dependency at its lower bound, and with the bindings of CUDA 12 and of CUDA 13.
-test-oldest: $(VENV)/.tools $(VENV)/.built
-	.ci/oldest
+# On Python 3.14 with and without the GIL, and on 3.11 with each dependency at its lower bound.
+PYTHONS ?= 3.14t 3.14 oldest
+test-pythons: $(VENV)/.built
+	.ci/pythons $(PYTHONS)
 
 # The build, the bench and the CUDA tests on NVIDIA GPUs, with no network and one summary.
 test-gpu:

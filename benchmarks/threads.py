@@ -4,6 +4,7 @@ Each thread has arrays of its own. It needs two idle cores.
 """
 
 import os
+import statistics
 import sys
 import threading
 import timeit
@@ -27,7 +28,7 @@ CALLS = [
     'x.astype("float64")',
     "sum(range(30))",  # shares nothing, so it shows what the machine allows
 ]
-SECONDS, TURNS = 0.01, 20
+SECONDS, TURNS = 0.01, 31
 CPUS = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
 
 
@@ -62,8 +63,10 @@ def main() -> None:
                 [calls_a_second(statement, threads, pool, loops) for threads in (1, 2)]
                 for _ in range(TURNS)
             ]
-            one, two = map(max, zip(*turns, strict=True))
-            print(f"| {f'`{statement}`':48}| {1e6 / one:16.2f} | {two / one:19.2f} |")
+            # A shared core's speed changes from moment to moment, so each turn has its own ratio.
+            one = statistics.median(one for one, _ in turns)
+            gain = statistics.median(two / one for one, two in turns)
+            print(f"| {f'`{statement}`':48}| {1e6 / one:16.2f} | {gain:19.2f} |")
 
 
 if __name__ == "__main__":

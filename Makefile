@@ -20,6 +20,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*.cmake) \
 	$(filter csrc/%,$(CXX_FILES)) $(shell find src -name __init__.py)
 
 .PHONY: run tools build test test-slow test-sanitizers test-packages test-pythons test-gpu lint format docs
+.PHONY: test-windows build-macos
 
 # A short benchmark.
 run: $(VENV)/.built
@@ -50,6 +51,15 @@ test-packages: $(VENV)/.tools $(VENV)/.built
 PYTHONS ?= 3.14t 3.14 oldest
 test-pythons: $(VENV)/.built
 	.ci/pythons $(PYTHONS)
+
+# The Windows wheel, built here and tested under Wine.
+test-windows: $(VENV)/.built
+	.ci/windows
+
+# Both macOS wheels. They are compiled and linked, but nothing here can run them.
+build-macos: $(VENV)/.built
+	.ci/cross/wheel osx-arm64
+	.ci/cross/wheel osx-64
 
 # The build, the bench and the CUDA tests on NVIDIA GPUs, with no network and one summary.
 test-gpu:

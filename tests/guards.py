@@ -160,7 +160,7 @@ GUARDS = {
 
 
 def is_caught(guard):
-    source = guard.path.read_text()
+    source = guard.path.read_text("utf-8")
     command = [
         sys.executable,
         "-B",
@@ -173,7 +173,7 @@ def is_caught(guard):
     ]
     try:
         guard.path.write_text(source.replace(guard.text, guard.replacement, 1))
-        compile(guard.path.read_text(), guard.path, "exec")
+        compile(guard.path.read_text("utf-8"), guard.path, "exec")
         result = subprocess.run(command, cwd=ROOT, capture_output=True, timeout=_PATIENCE)
     except subprocess.TimeoutExpired:
         return True

@@ -56,7 +56,7 @@ def test_checkpoint_example_refuses_another_kind_of_file(convert_checkpoint):
         convert_checkpoint([__file__])
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.linux
 def test_large_file_benchmark_verifies_and_cleans_up(tmp_path):
     line = [sys.executable, ROOT / "benchmarks/large_file.py", "--gib", "0.002"]
     result = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True, check=True)

@@ -24,10 +24,37 @@ jobs:
       image: python:3.11-bookworm
       # The sanitizers turn address randomisation off, and Chromium needs shared memory.
       options: --security-opt seccomp=unconfined --shm-size 2g
-    timeout-minutes: 45
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
+      # It fetches the other Pythons, and that for Windows.
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
+          micromamba-binary-path: /usr/local/bin/micromamba
       - run: .ci/run
         env:
           # PyTorch's index of CPU builds. Without it pip takes a CUDA build of several GB.
           PIP_EXTRA_INDEX_URL: ${{ vars.TORCH_CPU_INDEX }}
+
+  # The tests that need only NumPy, on the real systems.
+  systems:
+    strategy:
+      fail-fast: false
+      matrix:
+        runner: [windows-2025, macos-15, macos-15-intel]
+        python: ["3.11", "3.14"]
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: 45
+    defaults:
+      run:
+        shell: bash
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - run: python -m pip install --verbose . pytest pytest-xdist hypothesis
+      - run: python tests/shipping/main_job.py
+      - run: python -m pytest --without-peers --numprocesses=2 -m "not (slow or foreign or cuda)"
+      - run: restride bench --quick

@@ -40,11 +40,15 @@ bool read_integer(PyObject* object, long long& value) {
 // Also NumPy's integers, such as `np.argsort` gives.
 bool read_axis(PyObject* axes, int index, long long& axis) {
   if (PyArray_CheckExact(axes)) {
-    axis = *static_cast<npy_long*>(PyArray_GETPTR1(reinterpret_cast<PyArrayObject*>(axes), index));
+    axis = *static_cast<npy_intp*>(PyArray_GETPTR1(reinterpret_cast<PyArrayObject*>(axes), index));
     return true;
   }
   PyObject* const item = PySequence_Fast_GET_ITEM(axes, index);
   if (read_integer(item, axis)) return true;
+  if (PyArray_IsScalar(item, LongLong)) {  // NumPy's usual integer where `long` has 32 bits
+    axis = PyArrayScalar_VAL(item, LongLong);
+    return true;
+  }
   if (!PyArray_IsScalar(item, Long)) return false;
   axis = PyArrayScalar_VAL(item, Long);
   return true;
@@ -55,7 +59,7 @@ Size count_axes(PyObject* axes) {
   if (PyTuple_CheckExact(axes) || PyList_CheckExact(axes)) return Py_SIZE(axes);
   auto* const array = reinterpret_cast<PyArrayObject*>(axes);
   const bool is_plain = PyArray_CheckExact(axes) && PyArray_NDIM(array) == 1 &&
-                        PyArray_TYPE(array) == NPY_LONG && PyArray_ISBEHAVED_RO(array);
+                        PyArray_TYPE(array) == NPY_INTP && PyArray_ISBEHAVED_RO(array);
   return is_plain ? PyArray_DIM(array, 0) : -1;
 }
 

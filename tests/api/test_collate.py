@@ -243,6 +243,7 @@ def collate_and_look(samples, kind):
     return batch, is_in_shared_memory(batch["image"]), np.arange(3), rs.asarray([1, 2])
 
 
+@pytest.mark.linux
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize(
     "kind",

@@ -302,6 +302,7 @@ added(lambda: rs.to(rows))
 """
 
 
+@pytest.mark.linux
 @pytest.mark.unsanitized
 def test_tiny_rows_take_little_memory():
     """For each row of 32 bytes, `np.stack` takes about 200, and so does a loop of `astype`."""

@@ -47,6 +47,7 @@ def clang(text, *options):
     return subprocess.run([*command, "-"], input=text, capture_output=True, text=True, check=False)
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("is_cpu", [False, True])
 @pytest.mark.parametrize("is_scaled", [False, True])
 def test_the_source_is_strict_opencl_c_1_2(is_scaled, is_cpu):
@@ -56,6 +57,7 @@ def test_the_source_is_strict_opencl_c_1_2(is_scaled, is_cpu):
     assert "variadic" in clang(f"#define ALL(...) __VA_ARGS__\n{text}", *strictly).stderr
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("pattern", ["odd planes", "with gaps"])
 def test_so_is_that_of_cells(pattern):
     strictly = "--target=spir64", "-pedantic-errors", "-fsyntax-only"

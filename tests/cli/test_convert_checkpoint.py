@@ -22,6 +22,7 @@ from support.checkpoints import (
 )
 
 import restride as rs
+from restride import _platform
 from restride._core import _native
 from restride._files import loop, runs
 from restride._files.formats import interface
@@ -221,7 +222,7 @@ def test_bad_input_leaves_the_destination_alone(command, line, cause):
 def test_ctrl_c_leaves_no_output(command, monkeypatch, output):
     index, _ = write_shards("in")
     monkeypatch.delattr(os, "O_TMPFILE", raising=False)  # so that there is something to remove
-    monkeypatch.setattr(os, "pwrite", lambda *args: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(_platform, "write_at", lambda *args: signal.raise_signal(signal.SIGINT))
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a runner may ignore it
     try:
         assert command(f"convert {index} {output} --dtype float16").status == 130
@@ -233,8 +234,10 @@ def test_ctrl_c_leaves_no_output(command, monkeypatch, output):
 def test_an_input_that_is_cut_meanwhile_is_an_error_and_not_a_crash(command, monkeypatch):
     write("in.safetensors", {"a": np.ones(9), "b": np.ones(9)})
     monkeypatch.setattr(runs, "SMALL_BYTES", 0)  # so that there is a second read
-    pwrite = os.pwrite
-    monkeypatch.setattr(os, "pwrite", lambda *a: os.truncate("in.safetensors", 9) or pwrite(*a))
+    write_at = _platform.write_at
+    monkeypatch.setattr(
+        _platform, "write_at", lambda *a: os.truncate("in.safetensors", 9) or write_at(*a)
+    )
     assert "shrank" in command(CONVERT).refusal()
     assert os.listdir() == ["in.safetensors"]
 
@@ -261,7 +264,7 @@ def test_threads_share_the_pieces_and_their_overflows_add_up(command):
 @pytest.mark.parametrize("fails_on_main", [True, False])
 def test_a_failure_on_any_thread_stops_them_all(command, monkeypatch, fails_on_main):
     write("in.safetensors", {"w": np.ones(2**16, "f4")})
-    pwrite, failed, written = os.pwrite, threading.Event(), []
+    write_at, failed, written = _platform.write_at, threading.Event(), []
 
     def write_or_fail(*args):
         if (threading.current_thread() is threading.main_thread()) == fails_on_main:
@@ -269,10 +272,10 @@ def test_a_failure_on_any_thread_stops_them_all(command, monkeypatch, fails_on_m
             raise OSError(errno.ENOSPC, "full")
         failed.wait()
         threading.Event().wait(0.01)
-        written.append(pwrite(*args))  # which would raise on a file that is already closed
+        written.append(write_at(*args))  # which would raise on a file that is already closed
         return written[-1]
 
-    monkeypatch.setattr(os, "pwrite", write_or_fail)
+    monkeypatch.setattr(_platform, "write_at", write_or_fail)
     assert "free some space" in command(f"{CONVERT} --dtype float16").refusal()
     assert os.listdir() == ["in.safetensors"]
     assert len(written) < 2**10  # of 2**12

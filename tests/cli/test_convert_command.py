@@ -1,6 +1,5 @@
 import io
 import os
-import resource
 import shutil
 import signal
 import subprocess
@@ -11,6 +10,8 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
+
+from restride import _platform
 
 IMAGE = np.arange(24, dtype="u1").reshape(2, 4, 3)
 CONVERT = [sys.executable, "-m", "restride", "convert"]
@@ -87,12 +88,12 @@ def test_disguised_bfloat16_keeps_its_byte_order(command, descr):
         ("absent.npy out.npy", "cannot read absent.npy: No such file"),
         ("'two\nlines.npy' out.npy", "two\\nlines.npy"),
         (". out.npy", "cannot read .: Is a directory"),
-        ("pipe out.npy", "pipe is a pipe or a device"),
+        pytest.param("pipe out.npy", "pipe is a pipe or a device", marks=pytest.mark.posix),
         ("cut.npy out.npy", "cut.npy is cut short"),
         ("in.npy absent/out.npy", "create its folder"),
         ("in.npy .", "cannot write .: Is a directory"),
         ("in.npy new/", "cannot write new/"),
-        ("in.npy pipe", "pipe is a pipe or a device"),
+        pytest.param("in.npy pipe", "pipe is a pipe or a device", marks=pytest.mark.posix),
         ("in.npy out.npy --axes 0,1", "axes"),
         ("in.npy out.npy --axes 0,1,1", "axes"),
         ("in.npy out.npy --dtype float33", "float33"),
@@ -109,13 +110,17 @@ def test_bad_input_leaves_the_destination_alone(command, line, cause):
     Path("out.npy").write_bytes(b"old")
     np.save("words.npy", ["1", "two"])
     np.save("complex.npy", [1j])
-    os.mkfifo("pipe")
+    if "pipe" in line:
+        os.mkfifo("pipe")
     before = files()
     assert cause in command(f"convert {line} --force").refusal()
     assert files() == before
 
 
+@pytest.mark.posix
 def test_a_limit_on_file_size_is_one_line(command):
+    import resource
+
     np.save("in.npy", np.ones(2**20, "u1"))
     previous = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**21, previous[1]))
@@ -144,10 +149,10 @@ def test_a_full_disk_is_one_line():
     assert "No space left on device; free some space" in result.stderr
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize("number", _platform.STOPPING_SIGNALS)
 def test_a_signal_leaves_no_partial_file(command, monkeypatch, number):
     monkeypatch.delattr(os, "O_TMPFILE", raising=False)  # so that there is something to remove
-    monkeypatch.setattr(os, "pwrite", lambda *args: signal.raise_signal(number))
+    monkeypatch.setattr(_platform, "write_at", lambda *args: signal.raise_signal(number))
     previous = signal.signal(number, signal.default_int_handler)  # a CI runner may ignore it
     try:
         status, _, err = command("convert in.npy out.npy")

@@ -11,6 +11,7 @@ from support.checkpoints import INDEX, read_raw, write, write_shards
 from support.models import CONFIG, LINEAR, config_of, plain_weights, tree, write_model
 
 import restride as rs
+from restride import _platform
 
 
 def test_a_folder_in_and_a_folder_out(command):
@@ -73,6 +74,7 @@ def test_force_replaces_the_old_weights_and_spares_other_files(command):
     assert (config_of("out")["torch_dtype"], rs.load("out")[LINEAR[0]].dtype) == ("float16", "f2")
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("output", ["empty", "in/inside", "link"])
 def test_other_places_for_the_output(command, output):
     write_model("in")
@@ -111,6 +113,7 @@ def test_of_two_sets_the_one_that_is_named_is_taken(command):
     assert set(tree("out")) == {"model.safetensors", "config.json", "tokenizer.json"}
 
 
+@pytest.mark.posix
 def test_a_link_that_leaves_the_model_is_not_followed(command):
     write_model("in")
     Path("private").write_text("private")
@@ -168,19 +171,19 @@ def test_bad_input_leaves_no_output(command, prepare, line, cause):
     assert tree(".") == before
 
 
-@pytest.mark.parametrize("call", ["pwrite", "mkdir", "replace"])
+@pytest.mark.parametrize("call", ["write_at", "mkdir", "replace"])
 @pytest.mark.parametrize("has_unnamed_files", [True, False])
 def test_a_failure_or_ctrl_c_leaves_no_folder(command, monkeypatch, call, has_unnamed_files):
     def fail(*args):
-        if call == "pwrite":
+        if call == "write_at":
             signal.raise_signal(signal.SIGINT)
         raise OSError(errno.ENOSPC, "full")
 
     write_model("in")
     if not has_unnamed_files:
         monkeypatch.delattr(os, "O_TMPFILE", raising=False)
-    monkeypatch.setattr(os, call, fail)
-    assert command("convert in out --dtype bf16").status == (130 if call == "pwrite" else 1)
+    monkeypatch.setattr(_platform if call == "write_at" else os, call, fail)
+    assert command("convert in out --dtype bf16").status == (130 if call == "write_at" else 1)
     assert os.listdir() == ["in"]
 
 
@@ -240,6 +243,7 @@ def test_inspect(command):
     assert "cannot read absent: No such file" in command("inspect absent").refusal()
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("link", [os.symlink, os.link])
 def test_force_on_a_folder_of_links_to_the_input_spares_the_input(command, link):
     write_model("in")

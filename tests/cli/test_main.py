@@ -60,6 +60,7 @@ def test_a_closed_pipe_is_silent(command):
         assert command("info") == (141, "", "")
 
 
+@pytest.mark.linux
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
 def test_a_full_standard_output_is_one_line(command):
     with open("/dev/full", "w") as full, redirect_stdout(full):

@@ -1,6 +1,5 @@
 import io
 import os
-import pty
 import signal
 import subprocess
 import sys
@@ -81,7 +80,12 @@ def test_check_refuses(command, old, new, message):
         ("trace.csv -o trace.csv", 1, "named twice"),
         ("trace.csv -o out.csv --html no/a.html", 1, "its folder is missing"),
         ("trace.csv -o out.csv --html new/", 1, "cannot write new/"),
-        ("trace.csv -o out.csv --html /dev/null", 1, "name a regular file"),
+        pytest.param(
+            "trace.csv -o out.csv --html /dev/null",
+            1,
+            "name a regular file",
+            marks=pytest.mark.posix,
+        ),
         ("trace.csv -o out.csv --html -", 1, "give --html a file name"),
         ("trace.csv --device cpu", 1, "names no devices"),
         ("trace.csv --capacity 1MB", 2, "expected bytes such as"),
@@ -95,9 +99,12 @@ def test_refusals_write_nothing(command, line, status, message):
     assert sorted(os.listdir()) == ["hard.csv", "plan.csv", "trace.csv"]
 
 
+@pytest.mark.posix
 @pytest.mark.slow
 @pytest.mark.parametrize(("flags", "status"), [([], 0), (["--capacity", "100000"], 130)])
 def test_shows_progress_and_keeps_the_best_plan_on_ctrl_c(flags, status):
+    import pty
+
     hard_trace().save("hard.csv")
     ours, theirs = pty.openpty()
     line = [sys.executable, "-m", "restride", "plan", "hard.csv", "-o", "out.csv", "--timeout=60"]

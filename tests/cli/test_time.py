@@ -50,6 +50,7 @@ def test_flags_may_stand_between_statements(command, clock):
     assert timings == [(f"tick({n})", 2_500_000_000) for n in (1, 2, 4)]
 
 
+@pytest.mark.posix
 def test_what_c_and_child_processes_print_stays_out_of_the_json(capfd):
     statement = "os.system('echo child'); ctypes.CDLL(None).printf(b'C'); os.write(1, b'raw')"
     assert main(["time", "-s", "import ctypes, os", statement, "--json", *QUICK.split()]) == 0

@@ -243,6 +243,7 @@ def test_exit_while_daemon_threads_copy():
     assert run_python(code).stderr == ""
 
 
+@pytest.mark.posix
 @pytest.mark.slow
 def test_a_forked_child_keeps_the_cpu_and_is_told_about_the_rest():
     opencl_devices()

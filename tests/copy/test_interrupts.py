@@ -167,6 +167,7 @@ def test_the_collector_does_not_wait_for_a_prefetch_thread(is_older):
     assert not thread.is_alive()
 
 
+@pytest.mark.posix
 def test_a_child_has_the_values_of_copies_that_were_over_at_the_fork():
     code = """
         import os, threading, numpy as np, restride as rs
@@ -193,6 +194,7 @@ def test_a_child_has_the_values_of_copies_that_were_over_at_the_fork():
     assert run_python(code).stdout.split() == ["36", "True", "36"]
 
 
+@pytest.mark.posix
 def test_exit_does_not_wait_for_the_turn_of_a_daemon_thread():
     opencl_devices()
     code = """

@@ -187,6 +187,7 @@ def test_bad_arguments_are_refused_at_the_call(device):
             rs.prefetch(batches, device, **options)
 
 
+@pytest.mark.posix
 @pytest.mark.slow
 def test_exit_and_fork_in_the_middle():
     run_python("""

@@ -125,6 +125,7 @@ def run_interrupted(actor, signals):
     return caught
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))])
 def test_threads_signals_and_interrupts(pair, small_chunks, seed):
     devices = [rs.Device("cpu"), *pair]

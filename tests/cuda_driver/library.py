@@ -1,7 +1,6 @@
 """Builds the driver, and puts it where cuda-bindings looks."""
 
 import ctypes
-import fcntl
 import functools
 import hashlib
 import os
@@ -18,6 +17,8 @@ _FLAGS = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra", "-pi
 
 @functools.cache
 def build():
+    import fcntl
+
     """The folder of libcuda.so.1, which is built unless these sources have been already."""
     digest = hashlib.sha256()
     for path in sorted([*SOURCES.glob("*/*.cpp"), *SOURCES.glob("*/*.h"), SOURCES / "library.py"]):

@@ -48,6 +48,7 @@ def test_threads_share_and_evict_plans():
     run_python(BUSY_THREADS + FINISH)
 
 
+@pytest.mark.posix
 @pytest.mark.unsanitized  # a child can inherit the lock of AddressSanitizer's own malloc
 def test_a_child_forked_among_busy_threads_can_copy():
     forks = """

@@ -64,6 +64,7 @@ def test_a_file_that_appears_meanwhile_is_kept(path):
     assert contents(path.parent) == {"out": b"theirs"}
 
 
+@pytest.mark.posix
 def test_a_new_file_follows_the_umask(path):
     previous = os.umask(0o027)
     try:
@@ -73,6 +74,7 @@ def test_a_new_file_follows_the_umask(path):
     assert stat.S_IMODE(path.stat().st_mode) == 0o640
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("mode", [0o600, 0o664, 0o444])
 def test_a_replacement_keeps_the_permissions(path, mode):
     path.write_bytes(b"old")
@@ -82,6 +84,7 @@ def test_a_replacement_keeps_the_permissions(path, mode):
     assert contents(path.parent) == {"out": b"new"}
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("is_dangling", [False, True])
 def test_a_link_is_followed_and_only_when_overwriting(path, is_dangling):
     real = path.with_name("real")
@@ -95,6 +98,7 @@ def test_a_link_is_followed_and_only_when_overwriting(path, is_dangling):
     assert real.read_bytes() == b"new"
 
 
+@pytest.mark.posix
 def test_a_pipe_is_never_replaced(path):
     os.mkfifo(path)
     with pytest.raises(ValueError, match="pipe or a device"):
@@ -102,6 +106,7 @@ def test_a_pipe_is_never_replaced(path):
     assert path.is_fifo()
 
 
+@pytest.mark.posix
 def test_the_longest_name_works(tmp_path):
     name = "n" * os.pathconf(tmp_path, "PC_NAME_MAX")
     write(tmp_path / name)

@@ -1,11 +1,13 @@
 import errno
 import itertools
 import os
+import shutil
 import tracemalloc
 
 import numpy as np
 import pytest
 
+from restride import _platform
 from restride._files import loop
 from restride._files.conversion.convert import convert as convert_with
 from restride._files.conversion.options import Options
@@ -17,14 +19,16 @@ MATRIX = np.arange(1200, dtype="f4").reshape(30, 40)
 
 
 @pytest.fixture
-def convert(tmp_path, monkeypatch):
+def convert(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setattr(loop, "_NOT_WORTH_A_THREAD", 200)
 
     def convert(array, dtype=None, progress=None, **flags):
         np.save(tmp_path / "in.npy", array)
         options = Options(dtype and np.dtype(dtype), force=True, **flags)
         convert_with(str(tmp_path / "in.npy"), str(tmp_path / "out.npy"), options, progress)
-        return np.load(tmp_path / "out.npy", mmap_mode="r")
+        # Windows could not replace a file that the last result still maps.
+        mapped = shutil.copy(tmp_path / "out.npy", tmp_path_factory.mktemp("mapped"))
+        return np.load(mapped, mmap_mode="r")
 
     return convert
 
@@ -85,22 +89,22 @@ def test_progress_counts_up_to_the_total(convert):
 
 
 def test_short_reads_and_writes_are_continued(convert, monkeypatch):
-    preadv, pwrite = os.preadv, os.pwrite
-    monkeypatch.setattr(os, "preadv", lambda fd, into, at: preadv(fd, [into[0][:7]], at))
-    monkeypatch.setattr(os, "pwrite", lambda fd, data, at: pwrite(fd, data[:5], at))
+    read_at, write_at = _platform.read_at, _platform.write_at
+    monkeypatch.setattr(_platform, "read_at", lambda fd, into, at: read_at(fd, into[:7], at))
+    monkeypatch.setattr(_platform, "write_at", lambda fd, data, at: write_at(fd, data[:5], at))
     assert np.array_equal(convert(MATRIX, axes=(1, 0), max_memory=2000), MATRIX.T)
 
 
 @pytest.mark.parametrize("failing_write", [0, 1])
 def test_any_failed_write_leaves_no_output(convert, tmp_path, monkeypatch, failing_write):
-    pwrite, writes = os.pwrite, itertools.count()
+    write_at, writes = _platform.write_at, itertools.count()
 
     def fill_up(*args):
         if next(writes) == failing_write:
             raise OSError(errno.ENOSPC, "full")
-        return pwrite(*args)
+        return write_at(*args)
 
-    monkeypatch.setattr(os, "pwrite", fill_up)
+    monkeypatch.setattr(_platform, "write_at", fill_up)
     with pytest.raises(OSError, match=r"full.*out\.npy"):
         convert(MATRIX, max_memory=3 * MATRIX.nbytes // 2)  # two blocks, one write each
     assert os.listdir(tmp_path) == ["in.npy"]
@@ -119,11 +123,13 @@ def test_an_input_that_is_being_written_is_refused(convert, tmp_path, disturb, c
     assert os.listdir(tmp_path) == ["in.npy"]
 
 
+@pytest.mark.posix  # NTFS would write 8 GiB of zeros
 def test_offsets_past_4_gib(tmp_path):
     with open(tmp_path / "sparse", "w+b") as file:
         store = DenseFile(File("sparse", file.fileno()), 64, (3, 2**31), np.dtype("u2"))
         block = (slice(1, 3), slice(5, 7))
         store.write(block, np.arange(8, dtype="u1"))
-        assert os.pread(file.fileno(), 4, 64 + 2**33 + 10) == bytes([4, 5, 6, 7])
+        os.lseek(file.fileno(), 64 + 2**33 + 10, os.SEEK_SET)
+        assert os.read(file.fileno(), 4) == bytes([4, 5, 6, 7])
         back = store.read(block, Scratch())
     assert back.tobytes() == bytes(range(8))

@@ -63,7 +63,7 @@ def test_the_scan_becomes_hounsfield_units(tmp_path, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.linux
 def test_the_checkpoint_benchmark_verifies_and_cleans_up(tiny_gpt2, tmp_path):
     pytest.importorskip("torch")
     assert "match bit for bit" in benchmark("checkpoint.py", tiny_gpt2[0], folder=tmp_path)

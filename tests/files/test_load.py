@@ -1,7 +1,6 @@
 import gc
 import json
 import os
-import sys
 import tracemalloc
 from pathlib import Path
 
@@ -26,7 +25,6 @@ from restride._files import loading
 from restride._files.formats.index import MAX_INDEX_BYTES
 
 MATRIX = np.arange(12, dtype="f4").reshape(3, 4)
-linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
 @pytest.fixture(autouse=True)
@@ -151,6 +149,7 @@ def test_a_write_never_reaches_the_file_or_another_load(kind):
     assert (second.tolist(), path.read_bytes()) == (MATRIX.tolist(), before)
 
 
+@pytest.mark.posix
 def test_arrays_outlive_the_replacement_and_the_deletion_of_their_file():
     np.save("x.npy", MATRIX)
     old = rs.load("x.npy")
@@ -160,7 +159,7 @@ def test_arrays_outlive_the_replacement_and_the_deletion_of_their_file():
     assert (old.numpy().tolist(), new.numpy().tolist()) == (MATRIX.tolist(), MATRIX.T.tolist())
 
 
-@linux
+@pytest.mark.linux
 def test_a_file_larger_than_memory_is_mapped_without_a_descriptor_and_then_unmapped():
     size = 2**39
     with open("sparse.safetensors", "wb") as file:
@@ -270,6 +269,7 @@ def test_a_tensor_that_the_index_leaves_out_is_not_lost():
     assert_same(rs.load(index, kind="numpy"), arrays)
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("is_shared", [False, True])
 def test_the_links_of_hugging_faces_cache_are_followed(is_shared):
     repository = Path("hub/models--org--name")
@@ -294,6 +294,7 @@ def test_the_links_of_hugging_faces_cache_are_followed(is_shared):
         rs.load(index)
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize(
     "name",
     [

@@ -15,6 +15,7 @@ from support.devices import opencl_devices
 from support.system import run_python
 
 import restride as rs
+from restride import _platform
 from restride._files import saving
 from restride._files.formats import interface, safetensors
 
@@ -169,11 +170,15 @@ def test_a_missing_folder_is_named():
 
 
 @pytest.mark.parametrize("path", PATHS)
-@pytest.mark.parametrize("call", ["pwrite", "fsync"])
+@pytest.mark.parametrize("call", ["write_at", "fsync"])
 @pytest.mark.parametrize("error", [KeyboardInterrupt(), OSError(errno.ENOSPC, "full")], ids=repr)
 def test_a_failure_leaves_the_old_files_and_nothing_else(path, call, error, monkeypatch):
     save(path, CUBE)
-    before, real, calls = contents("."), getattr(os, call), itertools.count()
+    before, real, calls = (
+        contents("."),
+        getattr(_platform if call == "write_at" else os, call),
+        itertools.count(),
+    )
 
     def fail(*args):
         if next(calls) == (path == INDEX):
@@ -181,27 +186,28 @@ def test_a_failure_leaves_the_old_files_and_nothing_else(path, call, error, monk
         return real(*args)
 
     monkeypatch.delattr(os, "O_TMPFILE", raising=False)  # so that there is something to remove
-    monkeypatch.setattr(os, call, fail)
+    monkeypatch.setattr(_platform if call == "write_at" else os, call, fail)
     with pytest.raises(type(error)):
         save(path, -CUBE)
     assert contents(".") == before
 
 
+@pytest.mark.posix
 def test_ctrl_c_waits_for_the_writer_before_its_file_is_closed(monkeypatch):
-    pwrite, outcomes, interrupted = os.pwrite, [], threading.Event()
+    write_at, outcomes, interrupted = _platform.write_at, [], threading.Event()
 
     def slow_write(*args):
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         interrupted.wait()
         threading.Event().wait(0.02)
-        outcomes.append(pwrite(*args))
+        outcomes.append(write_at(*args))
         return outcomes[-1]
 
     def interrupt(*_):
         interrupted.set()
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(os, "pwrite", slow_write)
+    monkeypatch.setattr(_platform, "write_at", slow_write)
     previous = signal.signal(signal.SIGINT, interrupt)
     try:
         with pytest.raises(KeyboardInterrupt):
@@ -244,6 +250,7 @@ def test_saving_again_removes_the_old_shards_and_spares_other_files():
     assert sorted(os.listdir()) == [*shards, INDEX]
 
 
+@pytest.mark.posix
 def test_a_shard_that_is_a_link_is_replaced_and_not_followed():
     Path("blob").write_bytes(b"shared")
     os.symlink("blob", "model-00001-of-00001.safetensors")

@@ -3,7 +3,6 @@
 import errno
 import json
 import os
-import resource
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +28,7 @@ def move_to_blobs():
     return blobs
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("way", ["save", "file", "folder", "through a link"])
 def test_a_caches_blob_is_never_rewritten(way):
     write_model(SNAPSHOT)
@@ -43,6 +43,7 @@ def test_a_caches_blob_is_never_rewritten(way):
     assert {tensor.dtype.name for tensor in rs.load(path).values()} == {"float16"}
 
 
+@pytest.mark.posix
 def test_a_snapshot_converts_into_real_files():
     write_model(SNAPSHOT)
     move_to_blobs()
@@ -51,6 +52,7 @@ def test_a_snapshot_converts_into_real_files():
     assert not any(path.is_symlink() for path in Path("out").iterdir())
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("cache", ["snapshot", "blobs", "plain", "objects"])
 def test_a_folder_of_links_into_one_cache_loads(cache):
     _, arrays = write_shards(SNAPSHOT if cache in ("snapshot", "blobs") else "cache")
@@ -99,7 +101,10 @@ def test_a_header_of_38_mb():
     assert len(rs.inspect("n.safetensors").metadata["long"]) == 38 * 10**6
 
 
+@pytest.mark.linux
 def test_no_count_of_shards_meets_a_limit(monkeypatch):
+    import resource
+
     monkeypatch.setattr(loading, "_MOST_MAPS", 20)
     arrays = {str(n): np.full(4, n, "f4") for n in range(120)}
     before = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -141,7 +146,7 @@ def unsupported(*args, **options):
 
 def test_a_file_system_without_ftruncate_or_rename(monkeypatch):
     for call in ("ftruncate", "posix_fallocate", "fsync", "replace"):
-        monkeypatch.setattr(os, call, unsupported)
+        monkeypatch.setattr(os, call, unsupported, raising=False)
     rs.save("m.safetensors", ONES)
     assert rs.load("m.safetensors", kind="numpy")["a"].tolist() == [1, 1, 1]
     before = contents(".")
@@ -150,7 +155,7 @@ def test_a_file_system_without_ftruncate_or_rename(monkeypatch):
     assert contents(".") == before
 
 
-@pytest.mark.skipif(not hasattr(os, "O_TMPFILE"), reason="needs files without a name")
+@pytest.mark.linux
 def test_no_shard_has_a_name_while_they_are_flushed(monkeypatch):
     seen = []
     monkeypatch.setattr(os, "fsync", lambda fd: seen.append(os.listdir()))

@@ -48,9 +48,9 @@ def check_path(path):
     except (TypeError, ValueError) as error:  # safetensors lacks some dtypes, and one name
         check_refusal(error, "")
         return True
-    found = rs.load(copy, kind="numpy")
+    found = _contents(rs.load(copy, kind="numpy"))  # Windows deletes no file that is mapped
     copy.unlink()
-    assert _contents(found) == _contents(loaded)
+    assert found == _contents(loaded)
     return True
 
 

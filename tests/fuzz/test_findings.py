@@ -45,6 +45,7 @@ def test_a_dtype_attribute_that_is_no_dtype_is_ignored(protocol):
         assert rs.view(described(protocol, dtype)).dtype == "V8"
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("shard", [".", "index.json/a", "loop", pytest.param("n" * 999, id="long")])
 def test_a_shard_that_cannot_be_a_file_is_blamed_on_the_index(tmp_path, shard):
     (tmp_path / "loop").symlink_to("loop")
@@ -56,7 +57,9 @@ def test_a_shard_that_cannot_be_a_file_is_blamed_on_the_index(tmp_path, shard):
 def test_a_name_may_hold_a_surrogate_pair_but_not_half_of_one(tmp_path):
     def load(name):
         text = json.dumps({name: {"dtype": "U8", "shape": [0], "data_offsets": [0, 0]}}).encode()
-        (path := tmp_path / ascii(name)).write_bytes(len(text).to_bytes(8, "little") + text)
+        (path := tmp_path / ascii(name).replace("\\", "")).write_bytes(
+            len(text).to_bytes(8, "little") + text
+        )
         return rs.load(path)
 
     assert list(load("\U0001f600")) == ["\U0001f600"]

@@ -1,7 +1,6 @@
 """What is particular to PyTorch, JAX, Arrow, Pillow and the objects with `__array__`."""
 
 import mmap
-import resource
 
 import h5py
 import jax
@@ -143,8 +142,11 @@ def test_convert_of_a_pytorch_tensor():
             rs.convert(x, dtype)
 
 
+@pytest.mark.linux
 @pytest.mark.unsanitized
 def test_pytorch_results_come_from_the_pool():
+    import resource
+
     x = torch.ones(2048, 2048)
     rs.convert(x)
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt

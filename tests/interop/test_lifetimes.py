@@ -59,6 +59,7 @@ def test_an_owner_that_holds_its_own_view_is_collected():
     assert watcher() is None
 
 
+@pytest.mark.posix
 def test_a_deleter_may_run_without_the_gil_on_a_thread_that_python_never_saw():
     owner = np.ones(2)
     watcher, struct = weakref.ref(owner), capsules.take(rs.view(owner).__dlpack__())
@@ -133,6 +134,7 @@ def resident_bytes():
         return int(file.read().split()[1]) * 4096
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("count", [20_000, pytest.param(1_000_000, marks=pytest.mark.slow)])
 @pytest.mark.unsanitized
 def test_round_trips_leave_memory_and_reference_counts_flat(count):

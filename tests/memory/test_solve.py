@@ -135,6 +135,7 @@ def test_none_found_in_time_is_not_cannot_fit():
         solve(hard_trace(), capacity=99_999, timeout=math.inf)
 
 
+@pytest.mark.posix
 def test_ctrl_c_gives_the_best_so_far():
     trace = hard_trace()
     timer = threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT))

@@ -169,6 +169,7 @@ def resident(field):
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
+@pytest.mark.linux
 @pytest.mark.unsanitized
 @pytest.mark.parametrize(
     ("scheme", "block"), [("fp8", None), ("int8", (1, -1)), ("int4", (1, 32)), ("nvfp4", None)]

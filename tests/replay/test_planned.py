@@ -245,6 +245,7 @@ def test_what_is_not_a_step_is_refused():
             memory.planned(deferred)
 
 
+@pytest.mark.linux
 @pytest.mark.slow
 def test_the_heap_does_not_keep_the_recorded_calls_results():
     result = run_python("""

@@ -1,7 +1,6 @@
 import contextvars
 import copy
 import gc
-import resource
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -54,8 +53,11 @@ def test_results_outlive_later_steps_and_the_plan():
     assert [set(result) for result in results] == [{4}, {5}, {6}]
 
 
+@pytest.mark.linux
 @pytest.mark.unsanitized
 def test_a_replayed_step_takes_no_page_faults():
+    import resource
+
     plan, faults = plan_of(chain, 5 * MiB), []
     for _ in range(3):
         before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
@@ -92,8 +94,11 @@ def test_a_kept_temporary_holds_its_place_until_it_is_dropped():
     assert counts(replayed(plan, chain)[1]) == (3, 0, 1)
 
 
+@pytest.mark.linux
 @pytest.mark.unsanitized
 def test_a_temporary_that_outlives_the_plan_holds_only_its_own_pages():
+    import resource
+
     def step(kept):
         large, small = np.ones(4 * MiB), np.full(N + 1, 7.0)
         kept.append(small)
@@ -291,6 +296,7 @@ def test_an_arena_that_cannot_be_had_is_named():
         replayed(memory.Plan(plan.trace, [2**59]), chain)
 
 
+@pytest.mark.posix
 @pytest.mark.slow
 def test_fork_and_exit_in_the_middle_of_a_replay():
     result = run_python("""

@@ -139,6 +139,7 @@ class TestCompiling:
         library.write_bytes(content[: len(content) // 2])
         assert [compiles(), compiles()] == [2, 2]
 
+    @pytest.mark.posix
     @pytest.mark.parametrize("fault", ["is a file", "is open to all"])
     def test_an_unusable_cache_is_passed_over(self, compiles, fault):
         if fault == "is a file":

@@ -26,6 +26,7 @@ def test_import_loads_nothing_heavy():
     assert not {"asyncio", "jax", "pyopencl", "restride._tensor", "rich", "torch"} & set(modules)
 
 
+@pytest.mark.posix
 def test_every_public_name_loads_first():
     run_python("""
     import os, restride

@@ -1,5 +1,3 @@
-import resource
-
 import numpy as np
 import pytest
 from support.system import run_python
@@ -9,8 +7,11 @@ import restride as rs
 MiB = 1 << 20
 
 
+@pytest.mark.linux
 @pytest.mark.unsanitized
 def test_a_loop_takes_no_page_faults():
+    import resource
+
     x = np.ones((4096, 4096), "float32")
     rs.convert(x, axes=(1, 0))
     before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
@@ -55,6 +56,7 @@ def test_middling_results_lie_end_to_end_and_outlive_their_neighbours():
     """)
 
 
+@pytest.mark.linux
 def test_memory_that_is_hardly_written_stays_unused():
     run_python("""
     import numpy as np, restride as rs

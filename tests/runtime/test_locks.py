@@ -9,6 +9,7 @@ from support.system import run_python
 import restride as rs
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("kind", ["Lock", "RLock"])
 def test_a_real_signal_never_leaves_one_locked(kind):
     run_python(f"""

@@ -26,6 +26,7 @@ def test_bad_thread_counts(n, error):
         rs.set_num_threads(n)
 
 
+@pytest.mark.linux
 def test_workers_start_on_demand_and_again_after_fork():
     run_python(
         PRELUDE
@@ -47,6 +48,7 @@ def test_workers_start_on_demand_and_again_after_fork():
     )
 
 
+@pytest.mark.linux
 def test_the_default_follows_affinity():
     run_python(
         PRELUDE
@@ -59,6 +61,7 @@ def test_the_default_follows_affinity():
     )
 
 
+@pytest.mark.linux
 @pytest.mark.unsanitized  # a child can inherit the lock of AddressSanitizer's own malloc
 def test_fork_and_exit_while_other_threads_copy():
     run_python(

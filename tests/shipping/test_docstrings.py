@@ -96,7 +96,7 @@ def test_the_examples_run(name, tmp_path, monkeypatch):
 
 
 def test_the_reference_has_every_name_once():
-    text = "".join(page.read_text() for page in ROOT.glob("docs/reference/*.md"))
+    text = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/reference/*.md"))
     listed = re.findall(r"^::: (restride(?:\.[^\W_]\w*)+)$", text, re.MULTILINE)
     assert sorted(listed) == sorted(name for name, _ in exported())
 

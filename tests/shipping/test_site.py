@@ -16,15 +16,19 @@ CONFIG = ROOT / "zensical.toml"
 
 
 def test_every_page_is_listed():
-    navigation = str(tomllib.loads(CONFIG.read_text())["project"]["nav"])
+    navigation = str(tomllib.loads(CONFIG.read_text("utf-8"))["project"]["nav"])
     assert sorted(re.findall(r"'([\w/]+\.md)'", navigation)) == PAGES
-    in_readme = re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", (ROOT / "README.md").read_text(), re.M)
+    in_readme = re.findall(
+        r"^\| \[.*?\]\(docs/(.*?)\)", (ROOT / "README.md").read_text("utf-8"), re.M
+    )
     assert sorted(in_readme) == [page for page in PAGES if "/" not in page and page != "index.md"]
 
 
 def test_the_readme_links_to_what_exists():
     """`make docs` checks the other pages."""
-    for path, anchor in re.findall(r"\]\(([\w/.]+)#?([\w-]*)\)", (ROOT / "README.md").read_text()):
+    for path, anchor in re.findall(
+        r"\]\(([\w/.]+)#?([\w-]*)\)", (ROOT / "README.md").read_text("utf-8")
+    ):
         headings = re.findall(r"^#+ (.*)", (ROOT / path).read_text("utf-8").lower(), re.M)
         assert not anchor or anchor.replace("-", " ") in headings, f"{path}#{anchor}"
 

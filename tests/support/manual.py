@@ -33,7 +33,7 @@ class Example(NamedTuple):
 
 
 def examples_of(page):
-    text, found = page.read_text(), []
+    text, found = page.read_text("utf-8"), []
     for block in _BLOCK.finditer(text):
         line, excuse = text.count("\n", 0, block.start("text")) + 1, block["excuse"]
         where = f"{page.name}:{line}"
@@ -64,5 +64,5 @@ def is_as_shown(printed, shown):
 
 def commands_in_prose(page):
     """The words after `restride` of each command that stands in a sentence or a table."""
-    prose = _BLOCK.sub("", page.read_text())
+    prose = _BLOCK.sub("", page.read_text("utf-8"))
     return [command.split() for command in re.findall(r"`restride ([a-z-][^`]*)`", prose)]

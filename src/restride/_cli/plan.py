@@ -89,7 +89,7 @@ def run(args: argparse.Namespace) -> None:
 
     if to_stdout:
         if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(encoding="utf-8")  # as in a file, whatever the locale
+            sys.stdout.reconfigure(encoding="utf-8", newline="")  # as in a file, on any system
         sys.stdout.write(files.spell(plan._content(), as_table=True))
     elif args.output is not None:
         as_table = not args.output.lower().removesuffix(".gz").endswith(".json")

@@ -1,0 +1,6 @@
+# Builds for macOS with Zig's Clang, which brings the system's headers. .ci/cross/wheel makes the
+# commands, and sets CMAKE_OSX_ARCHITECTURES.
+set(CMAKE_SYSTEM_NAME Darwin)
+set(CMAKE_SYSTEM_PROCESSOR ${CMAKE_OSX_ARCHITECTURES})
+set(CMAKE_TRY_COMPILE_TARGET_TYPE STATIC_LIBRARY)
+add_compile_options(-g0) # Zig adds debugging information by default

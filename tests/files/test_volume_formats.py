@@ -112,6 +112,12 @@ def test_a_cut_file_is_refused(name):
         assert os.listdir() == before
 
 
+def require_writer_of(output):
+    for suffix, library in {".zarr": "zarr", ".h5": "h5py", ".tif": "tifffile"}.items():
+        if suffix in output:
+            pytest.importorskip(library)
+
+
 @pytest.mark.parametrize(
     ("output", "flags"),
     [
@@ -127,6 +133,7 @@ def test_a_cut_file_is_refused(name):
 )
 @pytest.mark.parametrize("dtype", ["u2", ">f4"])
 def test_each_library_reads_what_is_written(output, flags, dtype):
+    require_writer_of(output)
     np.save("in.npy", VOLUME)
     assert rs.convert_file("in.npy", output, dtype, axes=(2, 0, 1), **flags).notes == []
     assert read(output).dtype.name == np.dtype(dtype).name
@@ -142,6 +149,7 @@ def test_each_library_reads_what_is_written(output, flags, dtype):
     ids=repr,
 )
 def test_odd_arrays(output, array):
+    require_writer_of(output)
     np.save("in.npy", array)
     rs.convert_file("in.npy", output)
     assert_array_equal(converted(output), array, strict=True)

@@ -1,6 +1,7 @@
 """`prefetch`: order, bounds, errors, its stream, and what an early end leaves behind."""
 
 import contextlib
+import gc
 import itertools
 import random
 import threading
@@ -92,6 +93,7 @@ def test_a_transform_cannot_end_the_batches_silently():
 
 @pytest.mark.parametrize("end", ["break", "raise", "close", "never started"])
 def test_an_early_end_leaves_nothing_behind(device, end):
+    gc.collect()  # without the GIL, what earlier tests dropped may be freed late
     rs.synchronize()
     before, loader = device.memory_stats(), Loader(size=1 << 15)
     source = iter(loader)

@@ -30,10 +30,11 @@ def test_a_short_soak_on_cuda_is_flat():
 
 def test_the_soak_notices_each_kind_of_leak():
     code = """
-        import os, threading, soak, restride as rs
+        import ctypes, os, threading, soak, restride as rs
         kept = []
         def leak(x, here, there):
             kept.append([rs.convert(x[:1, :1].repeat(400_000, 0)), bytearray(b"x" * 2**22)])
+            ctypes.CDLL(None).malloc(2**21)  # without the GIL, Python has a heap of its own
             kept.append([os.pipe(), [object() for _ in range(1000)]])
             threading.Thread(target=threading.Event().wait, daemon=True).start()
         samples = soak.soak([rs.Device("cpu")] * 2, seconds=0, jobs=[leak])

@@ -65,9 +65,7 @@ def gaps_in(function, may_raise=True):
 
 
 def run_examples(name, function):
-    module = inspect.getmodule(function)
-    names = {key: value for key, value in vars(module).items() if not key.startswith("_")}
-    names |= {"np": np, "rs": rs}
+    names = {"np": np, "rs": rs}
     test = doctest.DocTestParser().get_doctest(inspect.getdoc(function) or "", names, name, None, 0)
     report = []
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
@@ -77,11 +75,9 @@ def run_examples(name, function):
 
 
 FUNCTIONS = dict(functions())
-# Those that have been written in NumPy's style.
-SECTIONED = [name for name, f in FUNCTIONS.items() if "\n-----" in (inspect.getdoc(f) or "")]
 
 
-@pytest.mark.parametrize("name", SECTIONED)
+@pytest.mark.parametrize("name", FUNCTIONS)
 def test_the_docstring_is_whole(name):
     function = FUNCTIONS[name]
     takes_arguments = inspect.isclass(function) or any(parameters_of(function))
@@ -89,7 +85,7 @@ def test_the_docstring_is_whole(name):
     assert "+SKIP" not in inspect.getdoc(function)
 
 
-@pytest.mark.parametrize("name", SECTIONED)
+@pytest.mark.parametrize("name", FUNCTIONS)
 def test_the_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_examples(name, FUNCTIONS[name])

@@ -28,7 +28,7 @@ _TAKES_SECONDS = re.compile(
 
 
 def runnable_text(page):
-    codes = [example.code for example in examples_of(page) if not example.excuse]
+    codes = [example.code for example in examples_of(page)]
     return "\n".join(c if isinstance(c, str) else "\n".join(map(shlex.join, c)) for c in codes)
 
 
@@ -44,7 +44,7 @@ def run_page(page, device="opencl:0"):
             else:
                 with redirect_stderr(printed):
                     run_commands(page, example, device, printed)
-        if example.output is not None and not example.excuse:
+        if example.output is not None:
             found, shown = printed.getvalue(), example.output.replace("opencl:0", device)
             is_right = found if example.output_varies else is_as_shown(found, shown)
             assert is_right, f"{page.name}:{example.line} printed:\n{found}"
@@ -53,19 +53,14 @@ def run_page(page, device="opencl:0"):
 def run_python(page, example, names, device):
     # Padded, so that a traceback shows the page's own lines.
     source = "\n" * (example.line - 1) + example.code.replace("opencl:0", device)
-    program = compile(source, page, "exec")
-    if not example.excuse:
-        exec(program, names)
+    exec(compile(source, page, "exec"), names)
 
 
 def run_commands(page, example, device, printed):
     for words in example.code:
-        if example.excuse:
-            _build_parser().parse_args(words)
-        else:
-            status = main([word.replace("opencl:0", device) for word in words])
-            where = f"{page.name}:{example.line}: restride {shlex.join(words)}"
-            assert status == 0, f"{where}\n{printed.getvalue()}"
+        status = main([word.replace("opencl:0", device) for word in words])
+        where = f"{page.name}:{example.line}: restride {shlex.join(words)}"
+        assert status == 0, f"{where}\n{printed.getvalue()}"
 
 
 def cases():
@@ -116,9 +111,9 @@ def test_commands_in_prose_exist():
     [
         ("```python\nx = 0\n```\n- and\n  ```python\n  1 / x\n  ```\n", ZeroDivisionError),
         ("```sh\nrestride convert \\\n  missing.npy out.npy\n```\n", AssertionError),
-        ("<!-- not run: needs a GPU -->\n```python\n1 /\n```\n", SyntaxError),
-        ("<!-- not run: needs a GPU -->\n```sh\nrestride info --no-such-flag\n```\n", SystemExit),
-        ("<!-- not run: it fails -->\n```python\n1 / 0\n```\n", AssertionError),
+        ("```python\n1 /\n```\n", SyntaxError),
+        ("```sh\nrestride info --no-such-flag\n```\n", AssertionError),
+        ("<!-- not run: it fails -->\n```python\n1 / 0\n```\n", ZeroDivisionError),
         ("```\n1 / 0\n```\n", AssertionError),
         ("```python\nprint(1)\n```\n\n```text\n2\n```\n", AssertionError),
         ("```sh\nrestride info\n```\n\n```text\nsomething else\n```\n", AssertionError),
@@ -128,13 +123,4 @@ def test_commands_in_prose_exist():
 def test_a_bad_example_fails(text, error, tmp_path):
     (page := tmp_path / "page.md").write_text(text)
     with pytest.raises(error):
-        run_page(page)
-
-
-def test_a_marker_excuses_only_its_own_block(tmp_path):
-    text = (
-        "<!-- not run: needs a big download -->\n\n```python\n1 / 0\n```\n```python\n[][0]\n```\n"
-    )
-    (page := tmp_path / "page.md").write_text(text)
-    with pytest.raises(IndexError):
         run_page(page)

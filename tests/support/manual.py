@@ -10,9 +10,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
-_EXCUSES = ("needs a GPU", "needs a big download")
 _BLOCK = re.compile(
-    r"(?:^ *<!-- not run: (?P<excuse>[^\n]*?) -->\s*)?"
     r"^ *``` *(?P<language>\S*)[^\n]*\n(?P<text>.*?)^ *```$",
     re.MULTILINE | re.DOTALL,
 )
@@ -27,7 +25,6 @@ class Example(NamedTuple):
 
     code: str | list[list[str]]
     line: int
-    excuse: str | None
     output: str | None  # the `text` block that follows it
     output_varies: bool
 
@@ -35,9 +32,8 @@ class Example(NamedTuple):
 def examples_of(page):
     text, found = page.read_text("utf-8"), []
     for block in _BLOCK.finditer(text):
-        line, excuse = text.count("\n", 0, block.start("text")) + 1, block["excuse"]
+        line = text.count("\n", 0, block.start("text")) + 1
         where = f"{page.name}:{line}"
-        assert excuse in (None, *_EXCUSES), f"{where}: `not run:` takes one of {_EXCUSES}"
         assert block["language"], f"{where}: name the block's language; `text` is not run"
         if block["language"] in ("python", "py"):
             code = textwrap.dedent(block["text"])
@@ -46,7 +42,7 @@ def examples_of(page):
         if code:
             output = _OUTPUT.match(text, block.end())
             shown = (output["text"], bool(output["varies"])) if output else (None, False)
-            found.append(Example(code, line, excuse, *shown))
+            found.append(Example(code, line, *shown))
     return found
 
 

@@ -41,14 +41,50 @@ def load(
     saturate: bool = False,
     dequantize: bool = False,
 ) -> Any:
-    """One array from a .npy file, or a dict of them from a checkpoint or a model's folder.
+    """Loads one array from a .npy file, or a dict of them from a checkpoint or a model's folder.
 
     On the CPU the file is mapped, and writing to an array never changes it. With another `device`
-    or a `dtype`, the data streams through small buffers. In a checkpoint, `dtype` and `saturate`
-    apply to the floating tensors that do not match `keep`, and only those that match `names` are
-    loaded. `dequantize` gives quantised weights as floats, without their scales.
+    or a `dtype`, the data streams through small buffers.
 
-    The arrays are Tensors, unless `kind` names a library.
+    Parameters
+    ----------
+    path
+        A .npy, .npz, .safetensors, .gguf, .bin, .pt or .pth file, an index of shards, or a model's
+        folder. No pickle in it is ever run.
+    device
+        Where to put the arrays.
+    dtype
+        The dtype to cast to. In a checkpoint it applies to the floating tensors only.
+    kind
+        The library whose arrays to return, such as "numpy" or "torch". The default is Tensors.
+    names
+        Shell patterns for the tensors of a checkpoint that are to be loaded.
+    keep
+        Shell patterns for the tensors that are loaded but not cast.
+    saturate
+        Whether to clamp values to the finite range of the dtype.
+    dequantize
+        Whether to give quantised weights as floats, without their scales.
+
+    Returns
+    -------
+    array or dict
+        The file's one array, or its arrays by name.
+
+    Raises
+    ------
+    ValueError
+        If the file is damaged, or is in no format that Restride reads.
+    TypeError
+        If the cast is not possible, or `kind` cannot hold one of the arrays.
+    OSError
+        If the file cannot be read.
+
+    Examples
+    --------
+    >>> rs.save("model.safetensors", {"weight": np.ones((2, 3), "float32")})
+    >>> rs.load("model.safetensors", dtype="float16", kind="numpy")["weight"].dtype
+    dtype('float16')
     """
     name = as_path(path, "load")
     to = None if dtype is None else as_dtype(dtype, "load")
@@ -116,9 +152,39 @@ def load_into(
     """Streams a checkpoint into a PyTorch module or a dict of arrays, with no second copy.
 
     The arrays keep their dtypes, layouts and devices. A quantised weight is dequantised where the
-    target has no place for its scales, and a tied weight needs only one of its names. `rename`
-    gives the target's name for each of the checkpoint's, or None to skip it. If `strict`, a name
-    that only one side has is an error, and nothing is written.
+    target has no place for its scales, and a tied weight needs only one of its names.
+
+    Parameters
+    ----------
+    target
+        The module, or the dict of arrays by name, to fill.
+    path
+        Any checkpoint that `load` reads.
+    strict
+        Whether a name that only one side has is an error. Nothing is written then.
+    rename
+        A function that gives the target's name for each of the checkpoint's, or None to skip it.
+
+    Returns
+    -------
+    Loaded
+        Its `missing` has the target's names that the checkpoint lacks, and its `unexpected` has the
+        checkpoint's names that the target lacks.
+
+    Raises
+    ------
+    ValueError
+        If the file is damaged, a shape differs, or the names differ and `strict` is set.
+    OSError
+        If the file cannot be read.
+
+    Examples
+    --------
+    >>> rs.save("model.safetensors", {"weight": np.ones(2, "float32")})
+    >>> state = {"weight": np.zeros(2, "float16")}
+    >>> loaded = rs.load_into(state, "model.safetensors")
+    >>> state["weight"].tolist(), len(loaded.missing)
+    ([1.0, 1.0], 0)
     """
     if not isinstance(strict, bool | np.bool_):
         raise TypeError(f"load_into: strict must be True or False, not {strict!r}")
@@ -136,10 +202,35 @@ def load_into(
 
 
 def inspect(path: str | os.PathLike[str]) -> FileInfo:
-    """The `format`, `metadata` and `arrays` of a file or a model's folder, from its headers alone.
+    """Says what a file or a model's folder holds, from its headers alone.
 
-    `arrays` gives the `shape`, `dtype`, `scheme` and `chunks` of each by its name, which is "" for
-    the one array of a .npy file.
+    Parameters
+    ----------
+    path
+        Anything that `convert_file` reads, except raw bytes. "FILE:NAME" picks one array.
+
+    Returns
+    -------
+    FileInfo
+        Its `format` is a name such as "zarr". Its `arrays` give the `shape`, `dtype`, `scheme` and
+        `chunks` of each array by name, which is "" for the one array of a .npy file. For a single
+        array, `metadata` includes its attributes and its "axis_names".
+
+    Raises
+    ------
+    ValueError
+        If the file is damaged, or is in no format that Restride reads.
+    OSError
+        If the file cannot be read.
+    ImportError
+        If the format's library is not installed.
+
+    Examples
+    --------
+    >>> np.save("image.npy", np.zeros((480, 640), "uint8"))
+    >>> info = rs.inspect("image.npy")
+    >>> info.format, info.arrays[""].shape
+    ('npy', (480, 640))
     """
     file, name = split_input(as_path(path, "inspect"))
     with ExitStack() as files:
@@ -155,9 +246,39 @@ def save(
 ) -> None:
     """Writes one array to a .npy file, or a dict of them to a .safetensors file.
 
-    A path such as "model.safetensors.index.json" gives shards of up to `shard_size`, and their
-    index. The arrays may be of any library, in any layout and on any device. The file appears whole
-    or not at all, and replaces one that is there.
+    The file appears whole or not at all, and replaces one that is there.
+
+    Parameters
+    ----------
+    path
+        The file to write. A name such as "model.safetensors.index.json" gives shards and their
+        index.
+    arrays
+        One array, or a dict of them by name. They may be of any library, in any layout and on any
+        device.
+    metadata
+        Text to store in a safetensors file, by key.
+    shard_size
+        The most bytes in each shard, or a size such as "2GB".
+
+    Returns
+    -------
+    None
+
+    Raises
+    ------
+    ValueError
+        If the name is that of no format that `save` writes.
+    TypeError
+        If the format cannot hold one of the arrays.
+    OSError
+        If the file cannot be written.
+
+    Examples
+    --------
+    >>> rs.save("columns.npy", np.arange(6).reshape(2, 3).T)
+    >>> np.load("columns.npy").shape
+    (3, 2)
     """
     name, limit = as_path(path, "save"), as_size(shard_size, "save: shard_size")
     if name.lower().endswith(".json"):
@@ -165,7 +286,7 @@ def save(
     found = format_named(name)
     if found is None or found.create is None:
         raise ValueError(
-            f"save: {name} names no format that Restride writes; "
+            f"save: {name} names no format that save writes; "
             "end it in .npy, .safetensors or .safetensors.index.json"
         )
     if shard_size == "5GB":

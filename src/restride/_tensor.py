@@ -33,21 +33,6 @@ class Tensor(TensorBase):
     everything exported from it. Indexing with integers, slices, `...` and `None` gives a view.
     It offers DLPack, the buffer protocol and both array interfaces, and can be pickled.
 
-    Attributes
-    ----------
-    shape : tuple of int
-        The length of each axis.
-    ndim : int
-        The number of axes.
-    strides : tuple of int
-        The step from one element to the next along each axis, in bytes.
-    dtype : numpy.dtype
-        The type of the elements. bfloat16 and float8 are those of `ml_dtypes`.
-    nbytes : int
-        The number of elements times their size.
-    readonly : bool
-        Whether `copyto` refuses the tensor as its destination.
-
     Examples
     --------
     >>> rs.view(np.arange(6).reshape(2, 3))[::-1, 1].numpy()

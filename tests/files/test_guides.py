@@ -71,7 +71,9 @@ def test_the_checkpoint_benchmark_verifies_and_cleans_up(tiny_gpt2, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stores", ["files", "zarr"])
+@pytest.mark.parametrize("stores", ["files", "zarr", "shards", "series", "scaling"])
 def test_the_volume_benchmark_verifies_and_cleans_up(stores, tmp_path):
+    for peer in ("zarr", "dask", "tensorstore"):
+        pytest.importorskip(peer)
     assert "in its place" in benchmark("volume.py", stores, "--side=130", folder=tmp_path)
     assert not list(tmp_path.iterdir())

@@ -160,7 +160,7 @@ class _Mover:
 
     def __init__(self) -> None:
         self._incoming, self._outgoing, self._in_flight = Scratch(), Scratch(), Scratch()
-        self._writing: Background | None = None
+        self._writing: list[Background] = []
         self._upload, self._uploaded_to = DONE, object()
 
     def move(self, copy: Copy, block: Block, writes_behind: bool, parts: Shape | None) -> None:
@@ -209,8 +209,8 @@ class _Mover:
         self._finish_writing()
 
     def abandon(self) -> None:
-        if self._writing is not None:
-            self._writing.abandon()  # the caller is about to close its file
+        for writing in self._writing:
+            writing.abandon()  # the caller is about to close its file
 
     def _read(self, src: Store, axes: Sequence[int] | None, block: Block) -> Any:
         if axes is None:
@@ -234,18 +234,21 @@ class _Mover:
         return result
 
     def _write(self, dst: Store, block: Block, result: NDArray[Any], behind: bool) -> None:
-        self._finish_writing()
-        if behind and result.nbytes > _NOT_WORTH_A_THREAD:
-            self._writing = Background(functools.partial(dst.write, block, result))
-            self._writing.start()
+        behind = behind and result.nbytes > _NOT_WORTH_A_THREAD
+        if not (behind and dst.overlaps_writes):
+            self._finish_writing()
+        if behind:
+            self._writing.append(Background(functools.partial(dst.write, block, result)))
+            self._writing[-1].start()
+            self._finish_writing(but=1)
             self._outgoing, self._in_flight = self._in_flight, self._outgoing
         else:
             dst.write(block, result)
 
-    def _finish_writing(self) -> None:
-        if self._writing is not None:
-            self._writing.wait()
-            self._writing = None
+    def _finish_writing(self, but: int = 0) -> None:
+        while len(self._writing) > but:
+            self._writing[0].wait()
+            del self._writing[0]
 
 
 def untransposed(copy: Copy) -> Copy:

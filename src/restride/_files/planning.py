@@ -13,7 +13,7 @@ from restride._files.stores.store import Store
 _PAGE_BYTES = 2**12
 _SMALL_BYTES = 2**22
 # What is being read may take this fraction of the memory. The rest is for the block that it fills.
-_PARTS_IN_MEMORY = 8
+_PARTS_IN_MEMORY = 16
 
 
 class Plan(NamedTuple):

@@ -24,7 +24,7 @@ def check_is_open(x: Any, name: str) -> None:
     library = library_of(x)
     if library == "nibabel" and hasattr(x, "dataobj"):
         raise TypeError(f"{_NAME}: {name} is an image; pass its voxels, as {name}.dataobj")
-    is_group = hasattr(x, "variables") if library in ("netCDF4", "xarray") else hasattr(x, "keys")
+    is_group = hasattr(type(x), "variables" if library in ("netCDF4", "xarray") else "keys")
     if library in ("zarr", "h5py", "netCDF4", "xarray") and is_group:
         raise TypeError(
             f"{_NAME}: {name} is a group of arrays; pass one of them, as {name}['name']"

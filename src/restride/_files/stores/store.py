@@ -52,6 +52,7 @@ class Store:
     scheme: str | None = None  # how the values are quantised where they are stored
     is_thread_safe = True  # one store may be written while another is read
     is_self_contained = False  # even while one is read that is not thread-safe
+    overlaps_writes = False  # one may start while the last is ending, which leaves cores idle
     is_sequential = False  # to go back, it has to read from its start again
     is_paged = False  # it lies in a file, so a short run costs a whole page
     knows_dtype = True  # or else `read` may return another

@@ -16,12 +16,15 @@ from numpy.typing import NDArray
 
 from restride._core import _native
 from restride._core.layout import Shape
+from restride._files.background import sharers
 from restride._files.blocks import Block, extents_of
 from restride._files.stores.sliced import Sliced, regular_chunks
 from restride._files.stores.store import Scratch
 
 # For a smaller array, the import of tensorstore takes longer than it saves.
 WORTH_TENSORSTORE = 2**24
+# tensorstore holds a shard only once it is compressed, and the start of the next one.
+_COPIES_OF_A_SHARD = 1.5
 _tensorstore_process: int | None = None
 
 
@@ -37,6 +40,10 @@ class ZarrArray(Sliced):
         is_plain = all(type(x).__module__.startswith("zarr.") for x in (array, store))
         self._is_on_disk = is_plain and type(store).__name__ == "LocalStore"
         self.keeps_blocks = not self._is_on_disk  # a MemoryStore does, without a codec
+
+    @property
+    def overlaps_writes(self) -> bool:  # type: ignore[override]
+        return self._twin is not None
 
     def write(self, block: Block, values: NDArray[Any]) -> None:
         if self._twin is not None:
@@ -57,6 +64,9 @@ class ZarrArray(Sliced):
             return getattr(self.array, f"{'write' if is_written else 'read'}_chunk_sizes", None)
 
     def _copies(self, chunks_in_block: int) -> float:
+        if self._twin is not None:  # it has a chunk in work on each thread, or else a whole shard
+            is_whole = self._is_written and self.shards
+            return min(chunks_in_block, sharers()) * (_COPIES_OF_A_SHARD if is_whole else 3)
         if self._is_written and self.shards:  # its chunks are encoded, and then joined
             return super()._copies(chunks_in_block) * 2 / 3
         return super()._copies(chunks_in_block)
@@ -124,8 +134,10 @@ def _tensorstore() -> Any:
 
 
 def _read(array: Any, block: Block, scratch: Scratch) -> NDArray[Any]:
-    scratch.release()
-    return np.asarray(array[block].read().result()).reshape(extents_of(block))
+    values = scratch.array(extents_of(block), array.dtype.numpy_dtype)  # which saves page faults
+    place = sys.modules["tensorstore"].array(values, copy=False, write=True)
+    place.write(array[block]).result()
+    return values
 
 
 def _write(array: Any, block: Block, values: NDArray[Any]) -> None:

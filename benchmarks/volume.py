@@ -162,7 +162,7 @@ def race(
     check: Callable[[str], None],
     args: argparse.Namespace,
 ) -> None:
-    """Prints the best time of each, with its ratio to the first. Checks the last round's results."""
+    """Prints the best time of each, with its ratio to the first. Checks the last results."""
     names = [name for i, name in enumerate(contenders) if i == 0 or args.only in name]
     times: dict[str, list[float]] = {name: [] for name in names}
     for left in reversed(range(args.rounds)):
@@ -299,7 +299,7 @@ def time_scaling(folder: Path, args: argparse.Namespace) -> None:
         check_volume(target)
         (seconds, peak), size = min(runs), math.prod(shape) / 2**29
         print(
-            f"{size:6.2f} GiB{seconds:7.2f} s{seconds / size:7.2f} s/GiB{peak / 1024:6.0f} MiB at the peak"
+            f"{size:.2f} GiB{seconds:7.2f} s{seconds / size:6.2f} s/GiB, peak {peak / 1024:.0f} MiB"
         )
 
 

@@ -83,7 +83,7 @@ def test_bad_input_is_one_line_and_changes_nothing(command):
     os.makedirs("photos.zarr/holiday")
     Path("page.tif").write_text("<!DOCTYPE html>")
     refusals = {
-        "scan.h5 o.npy": "2 arrays (entry/counts, entry/dark); name one, as in scan.h5:entry/counts",
+        "scan.h5 o.npy": "(entry/counts, entry/dark); name one, as in scan.h5:entry/counts",
         "group.zarr o.h5": "2 arrays (a, b)",
         "two.npz o.zarr": "2 arrays (a, b)",
         "scan.h5:entry/drak o.npy": "no array 'entry/drak'; choose from entry/dark, entry/counts",
@@ -97,6 +97,8 @@ def test_bad_input_is_one_line_and_changes_nothing(command):
         "in.raw o.npy --input-shape 6,8,11 --input-dtype u2": "has 960 bytes",
         "in.npy o.npy --input-shape=-1 --input-dtype u1": "leave out --input-shape",
         **{f"in.npy o.{end}": "would not hold" for end in ("png", "FITS", "wav", "nii.gz", "nc")},
+        "in.npy o.npy:a": "leave out :a",
+        "photos.zarr o.npy": "is not a Zarr store",
         "in.npy o.tif:a": "leave out :a",
         "in.npy o.zarr:../a": "cannot name an array",
         "in.npy absent/o.zarr": "create its folder",

@@ -97,7 +97,8 @@ def test_too_little_temporary_space(monkeypatch):
     src, dst = maps_and_series()
     with pytest.raises(OSError, match=r"1,000 bytes free, and it needs 491,520; give temp_dir"):
         rs.copy_chunked(dst, src, max_memory="80kB", temp_dir=".")
-    assert not (src.reads.any() or dst.writes.any())
+    assert not src.reads.any()
+    assert not dst.writes.any()
     with pytest.warns(UserWarning, match=r"takes \d+ passes.* give temp_dir"):
         rs.copy_chunked(dst, src, max_memory="80kB")
     assert_array_equal(dst.data, MAPS)

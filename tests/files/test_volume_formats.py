@@ -260,8 +260,7 @@ def test_labels_pass_through_every_format_that_holds_them():
     assert "axes (lon, time, lat)" in note
     assert "made, units, window" in note
     (note,) = rs.convert_file("a.zarr", "f.zarr", scale=2).notes
-    assert "units" in note
-    assert "units" not in rs.inspect("f.zarr").metadata
+    assert "units still says '°C'" in note
 
 
 def shipped(package, pattern):
@@ -349,6 +348,20 @@ def test_a_groups_consolidated_metadata_stays_true(version):
     group = zarr.open_consolidated("g.zarr")
     assert (group["a"].chunks, group["b/c"].metadata.zarr_format) == ((5, 18, 20), version)
     assert_array_equal(group["a"][...], VOLUME)
+
+
+def test_missing_integers_stay_marked_or_become_nan():
+    with netCDF4.Dataset("in.nc", "w") as file:
+        file.createDimension("t", 3)
+        file.createVariable("marked", "i2", "t", fill_value=-1)[:2] = 5
+        file.createVariable("unwritten", "i2", "t")[:2] = 5
+    rs.convert_file("in.nc:marked", "out.h5", "i4")
+    assert (read("out.h5").tolist(), rs.inspect("out.h5").metadata["_FillValue"]) == (
+        [5, 5, -1],
+        -1,
+    )
+    for name in ("in.nc:marked", "in.nc:unwritten", "out.h5"):
+        assert_array_equal(converted(name, dtype="f4", scale=2), [10, 10, np.nan])
 
 
 def test_raw_bytes():

@@ -1,5 +1,6 @@
 """Crops, transposes and casts one array, from any format to any that can hold it."""
 
+import dataclasses
 import os
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +18,7 @@ from restride._files.conversion.options import MAX_MEMORY, Options, Report
 from restride._files.copies import cast_into, result_dtype
 from restride._files.formats import npy
 from restride._files.formats.interface import Contents, Format, NewArray, listed
-from restride._files.formats.labels import Labels, packing_of
+from restride._files.formats.labels import Labels, packing_of, plain_attributes
 from restride._files.loop import Copy, Progress, Watcher
 from restride._files.losses import Losses
 from restride._files.staging import Room, copy_array
@@ -105,6 +106,11 @@ def convert_array(
     report.overflows, report.underflows = dict(losses.overflows), dict(losses.underflows)
     if new.labels.others:
         report.notes.append(f"not carried over: {'; '.join(new.labels.others)}")
+    if cast.factors and written.is_volume and "units" in new.labels.attributes:
+        units = plain_attributes(new.labels.attributes).get("units")
+        report.notes.append(
+            f"the values have changed, but the attribute units still says {units!r}"
+        )
     report.notes += _notes_on_dtypes(options, dtype)
     return report
 
@@ -125,14 +131,14 @@ def _all_labels(contents: Contents, path: str, name: str, output: tuple[str, str
         keys := [k for shard in contents.shards for k in shard.metadata or ()]
     ) and not is_same_file:
         others.append(f"the attributes of the whole file ({listed(keys, 4)})")
-    return Labels(labels.axes, labels.attributes, [] if is_same_file else others)
+    return dataclasses.replace(labels, others=[] if is_same_file else others)
 
 
 def _with_true_values(
     source: Store, labels: Labels, written: Format, options: Options, report: Report
 ) -> tuple[Store, Labels]:
     """Packed numbers stay packed only where the attributes that explain them stay true."""
-    packing = packing_of(labels.attributes, source.dtype)
+    packing = packing_of(labels.implied | labels.attributes, source.dtype)
     if packing is None:
         return source, labels
     dtype = source.dtype if options.dtype is None else options.dtype
@@ -151,7 +157,8 @@ def _with_true_values(
     done = ["scale_factor and add_offset were applied"] * packing.is_scaled
     done += ["values marked as missing became NaN"] * bool(packing.missing)
     report.notes += [", and ".join(done)] if done else []
-    return unpacked(source, packing), labels.unpacked()
+    # As in xarray, a valid range hides nothing here: files often give it in the unpacked units.
+    return unpacked(source, packing._replace(valid=(None, None))), labels.unpacked()
 
 
 def _resolve(crop: tuple[slice | int, ...] | None, source: Store) -> Crop:

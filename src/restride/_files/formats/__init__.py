@@ -31,7 +31,8 @@ FORMATS = (
 
 def is_one_file(path: str) -> bool:
     """Whether `open_file` takes it. A Zarr store is a folder, but not a model's."""
-    return not os.path.isdir(path) or zarr.is_node(path)
+    is_zarr = path.rstrip("/\\").lower().endswith(".zarr") or zarr.is_node(path)
+    return is_zarr or not os.path.isdir(path)
 
 
 def open_file(path: str, files: ExitStack, only: str | None = None) -> Contents:
@@ -39,7 +40,7 @@ def open_file(path: str, files: ExitStack, only: str | None = None) -> Contents:
 
     If `only` one array is wanted, the others may be left unopened.
     """
-    if os.path.isdir(path) and zarr.is_node(path):
+    if os.path.isdir(path) and is_one_file(path):
         return zarr.read_folder(path, only)
     file = files.enter_context(InputFile(path))
     found = next((each for each in FORMATS if each.recognises(file.start)), None)

@@ -118,7 +118,8 @@ class NewArray:
             or dtype.hasobject
             or is_long
         ):
-            raise TypeError(f"{title} cannot hold {dtype}; pass --dtype {instead}, or write .npy")
+            cure = f"pass --dtype {instead}, or " * bool(np.can_cast(dtype, "g"))
+            raise TypeError(f"{title} cannot hold {dtype}; {cure}write .npy instead")
 
     def leave_out(self, names: Collection[str], why: str) -> None:
         if names:

@@ -27,6 +27,7 @@ class Labels:
     axes: tuple[str | None, ...] = ()  # their names; empty if none has one
     attributes: dict[str, Any] = field(default_factory=dict)
     others: list[str] = field(default_factory=list)
+    implied: dict[str, Any] = field(default_factory=dict)  # attributes that its format assumes
 
     def without(self, *names: str) -> "Labels":
         kept = {key: value for key, value in self.attributes.items() if key not in names}
@@ -38,7 +39,7 @@ class Labels:
 
     def rescaled(self) -> "Labels":
         """For values that have been scaled or shifted."""
-        stale = [n for n in ("units", "actual_range", *_LIMITS) if n in self.attributes]
+        stale = [n for n in ("actual_range", *_LIMITS) if n in self.attributes]
         others = [f"the attribute {name}, which the new values would belie" for name in stale]
         return dataclasses.replace(self.without(*stale), others=self.others + others)
 

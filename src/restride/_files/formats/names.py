@@ -21,6 +21,7 @@ def split_input(path: str) -> tuple[str, str | None]:
 def split_output(path: str) -> tuple[str, str | None]:
     """An array of a Zarr group may be named as a folder too, as in volume.zarr/0."""
     suffixes = "|".join(each.suffix for each in FORMATS if each.is_volume)
+    suffixes += r"|\.np[yz]" * (format_named(path) is None)  # which are then refused
     found = re.fullmatch(rf"(?is)(?P<file>.*?(?:{suffixes}))/?:(?P<name>.*)", path)
     if not (found or format_named(path.rstrip("/\\"))):
         found = re.fullmatch(r"(?is)(?P<file>.*\.zarr)[/\\](?P<name>.*)", path)

@@ -67,10 +67,9 @@ def _decoded(store: Store, variable: Any, default_fills: dict[str, Any]) -> tupl
     labels = Labels(variable.dimensions, dict(variable.__dict__))
     if variable.dtype is str or type(variable.datatype).__name__ == "VLType":
         store.dtype = np.dtype(object)
-    attributes = labels.attributes
     if store.dtype.itemsize > 1:  # what was never written holds this
-        attributes = {FILL: default_fills.get(store.dtype.str[1:]), **attributes}
-    packing = packing_of(attributes, store.dtype)
+        labels.implied[FILL] = default_fills.get(store.dtype.str[1:])
+    packing = packing_of(labels.implied | labels.attributes, store.dtype)
     if packing and (packing.is_scaled or packing.stored or store.dtype.kind == "f"):
         return unpacked(store, packing), labels.unpacked()
     return store, labels

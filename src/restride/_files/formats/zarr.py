@@ -67,6 +67,8 @@ def _array_names(path: str, prefix: str = "") -> Iterator[str]:
 
 def read_folder(path: str, only: str | None = None) -> Contents:
     """With the name of an array, the others are not opened. A plate may have thousands."""
+    if not is_node(path):
+        raise ValueError(f"{path} is not a Zarr store, as it has no metadata; check the path")
     root = _open(path)
     is_one = hasattr(root, "shape")
     is_found = (
@@ -118,7 +120,7 @@ def _labels(array: Any, path: str) -> Labels:
 @contextmanager
 def write(new: NewArray) -> Iterator[Store]:
     zarr = _zarr(new.path)
-    new.check_dtype("Zarr", "biufcmMSU")
+    new.check_dtype("Zarr", "biufcmMSUV")
     new.refuse("Zarr", "order")
     root, parts = os.path.realpath(new.path), new.name.split("/") if new.name else []
     # The groups on the way that exist stay as they are. All below them appears at once.
@@ -162,7 +164,13 @@ def _check_replaceable(path: str, name: str, force: bool) -> None:
         raise ValueError(f"{name} exists and is not Zarr; choose another name, or delete it")
     if not force:
         raise ValueError(f"{name} exists; pass --force to replace it")
-    refuse_to_delete(name, list(_array_names(path)))
+    try:
+        names = list(_array_names(path))
+    except ValueError:
+        raise ValueError(
+            f"{name} is damaged, so --force cannot tell what it holds; delete it"
+        ) from None
+    refuse_to_delete(name, names)
 
 
 def _settings(new: NewArray, group_format: int | None) -> dict[str, Any]:

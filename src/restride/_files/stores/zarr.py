@@ -8,6 +8,7 @@ import functools
 import importlib
 import os
 import sys
+import threading
 from contextlib import suppress
 from typing import Any
 
@@ -16,7 +17,7 @@ from numpy.typing import NDArray
 
 from restride._core import _native
 from restride._core.layout import Shape
-from restride._files.background import sharers
+from restride._files.background import Background, sharers
 from restride._files.blocks import Block, extents_of
 from restride._files.stores.sliced import Sliced, regular_chunks
 from restride._files.stores.store import Scratch
@@ -46,6 +47,17 @@ class ZarrArray(Sliced):
         return self._twin is not None
 
     def write(self, block: Block, values: NDArray[Any]) -> None:
+        if not (self._is_on_disk and threading.current_thread() is threading.main_thread()):
+            return self._write(block, values)
+        # After Ctrl-C the library's threads would go on, in a folder that is about to be removed.
+        writing = Background(functools.partial(self._write, block, values))
+        try:
+            writing.start()
+            writing.wait()
+        finally:
+            writing.abandon()
+
+    def _write(self, block: Block, values: NDArray[Any]) -> None:
         if self._twin is not None:
             _write(self._twin, block, values)
         else:
@@ -80,7 +92,6 @@ class ZarrArray(Sliced):
             return None
         if not hasattr(array, "config") or (tensorstore := _tensorstore()) is None:
             return None
-        # Without a fill value, tensorstore stores the chunks of zeros that Zarr leaves out.
         spec = {
             "driver": "zarr3" if array.metadata.zarr_format == 3 else "zarr",
             "kvstore": {
@@ -141,12 +152,7 @@ def _read(array: Any, block: Block, scratch: Scratch) -> NDArray[Any]:
 
 
 def _write(array: Any, block: Block, values: NDArray[Any]) -> None:
-    writing = array[block].write(values, can_reference_source_data_indefinitely=True)
-    try:
-        writing.result()
-    except BaseException:
-        writing.exception()  # after Ctrl-C it would go on, in a folder that is about to be removed
-        raise
+    array[block].write(values, can_reference_source_data_indefinitely=True).result()
 
 
 def _writer_for(array: Any, values: NDArray[Any]) -> Any:

@@ -201,6 +201,23 @@ def test_a_failure_after_the_last_write_changes_nothing(command, monkeypatch, st
         signal.signal(signal.SIGINT, previous)
 
 
+@pytest.mark.parametrize("output", ["o.h5", "o.h5 --chunks 16", "o.tif", "o.zarr --chunks 32"])
+def test_a_librarys_failed_write_is_one_line(command, monkeypatch, output):
+    resource = pytest.importorskip("resource")
+    for peer in ("h5py", "tifffile", "zarr", "tensorstore"):
+        pytest.importorskip(peer)
+    monkeypatch.setattr("restride._files.stores.zarr.WORTH_TENSORSTORE", 0)
+    np.save("in.npy", np.random.default_rng(0).random((64, 64, 64)))
+    previous = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**16, previous[1]))
+    try:
+        outcome = command(f"convert in.npy {output}")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, previous)
+    assert f"cannot write {output.split()[0]}: File too large; " in outcome.refusal()
+    assert os.listdir() == ["in.npy"]
+
+
 @pytest.mark.parametrize("program", [["-m", "restride"], ["restride"]], ids=["module", "script"])
 def test_ctrl_c_while_the_command_starts(program):
     """A NumPy that presses Ctrl-C as it is imported stands in for a slow one."""

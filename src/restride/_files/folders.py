@@ -4,11 +4,15 @@ import errno
 import functools
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from restride._files.atomic import hidden_name
 from restride._files.background import Background
+
+_MOST_REMOVALS = 100
+_SECONDS_TO_SETTLE = 0.05
 
 
 @contextmanager
@@ -19,7 +23,7 @@ def new_folder(path: str, *, beside: str, overwrite: bool) -> Iterator[str]:
     """
     draft, old = (hidden_name(os.path.dirname(beside)) for _ in range(2))
     with ExitStack() as stack:
-        stack.callback(shutil.rmtree, draft, ignore_errors=True)
+        stack.callback(_remove, draft)
         os.mkdir(draft)
         yield draft
         if overwrite and os.path.lexists(path):
@@ -28,6 +32,15 @@ def new_folder(path: str, *, beside: str, overwrite: bool) -> Iterator[str]:
         stack.callback(publishing.abandon)  # it is out of the reach of Ctrl-C
         publishing.start()
         publishing.wait()
+
+
+def _remove(draft: str) -> None:
+    """After one chunk has failed, Zarr goes on with the others, and makes their folders anew."""
+    for _ in range(_MOST_REMOVALS):
+        if not os.path.lexists(draft):
+            return
+        shutil.rmtree(draft, ignore_errors=True)
+        time.sleep(_SECONDS_TO_SETTLE)
 
 
 def _flush(folder: str) -> None:

@@ -19,6 +19,7 @@ from restride._files.copies import cast_into, result_dtype
 from restride._files.formats import npy
 from restride._files.formats.interface import Contents, Format, NewArray, listed
 from restride._files.formats.labels import Labels, packing_of, plain_attributes
+from restride._files.formats.libraries import writing
 from restride._files.loop import Copy, Progress, Watcher
 from restride._files.losses import Losses
 from restride._files.staging import Room, copy_array
@@ -99,7 +100,7 @@ def convert_array(
         ("--max-memory", "--temp-dir"),
     )
     assert written.write is not None
-    with written.write(new) as place:
+    with writing(), written.write(new) as place:
         copy_array(Copy(place, source, axes, cast, watcher), room, progress)
         contents.check_unchanged()
         close_input()  # which the output may replace

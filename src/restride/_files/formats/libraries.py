@@ -1,6 +1,8 @@
 """The libraries that read and write other people's formats. Each is an extra."""
 
 import importlib
+import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -19,6 +21,18 @@ def missing(module: str, extra: str, path: str, error: Exception | None = None) 
     return ModuleNotFoundError(
         f"{path} needs {module}, which {why}; run pip install 'restride[{extra}]'", name=module
     )
+
+
+@contextmanager
+def writing() -> Iterator[None]:
+    """HDF5 and tensorstore bury the system's error, such as a full disk, in a long message."""
+    try:
+        yield
+    except (OSError, RuntimeError, ValueError) as error:
+        found = re.search(r"(?:errno = |os_error_code=')(\d+)", str(error))
+        if found is None or " is cut short or damaged " in str(error):
+            raise
+        raise OSError(int(found[1]), os.strerror(int(found[1]))) from error
 
 
 @contextmanager

@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from restride._core.layout import Shape
-from restride._core.locks import Lock
 from restride._files.background import share, sharers
 from restride._files.blocks import Block, chunks_meeting, extents_of, overlap, within
 from restride._files.copies import cast_into
 from restride._files.stores.store import Scratch, Store
 
 # Smaller strips would keep the threads waiting for the interpreter.
-_WORTH_SHARING = 2**13
+_WORTH_SHARING = 2**11
+_SMALL_BYTES = 2**15
 
 
 class Pages(Store):
@@ -30,7 +30,8 @@ class Pages(Store):
         self, series: Any, name: str, guard: Callable[[], AbstractContextManager[None]]
     ) -> None:
         self.name, self.shape, self.dtype = name, tuple(series.shape), np.dtype(series.dtype)
-        self._series, self._guard, self._lock = series, guard, Lock()
+        series.parent.filehandle.set_lock(True)
+        self._series, self._guard, self._lock = series, guard, series.parent.filehandle.lock
         page = series.keyframe
         lengths = [n for n in self.shape if n > 1]
         outer = lengths[: len(lengths) - sum(n > 1 for n in page.shaped)]
@@ -72,7 +73,10 @@ class Pages(Store):
         numbers = [_position(box, self._segment[outer:], counts[outer:]) for box in segments]
         # Each piece of work is some segments of one page, which is looked up once for them.
         size = math.prod(self._segment) * self.dtype.itemsize
-        at_once = max(2**18 // size, 1)
+        # tifffile's own loop over a whole page is the faster one for many small strips.
+        is_whole = size < _SMALL_BYTES and into.shape[outer:] == self._full[outer:]
+        is_whole &= not self._series.is_multifile
+        at_once = len(segments) if is_whole else max(2**18 // size, 1)
         tasks = [
             (page, start)
             for page in chunks_meeting(wanted[:outer], self._segment[:outer])
@@ -84,6 +88,9 @@ class Pages(Store):
                 with self._lock:
                     page = self._series[_position(where, self._segment[:outer], counts[:outer])]
                 plane = into[tuple(part.start for part in within(where, wanted[:outer]))]
+                if is_whole:
+                    page.asarray(out=plane, squeeze=False, lock=self._lock, maxworkers=1)
+                    continue
                 for index in range(start, min(start + at_once, len(segments))):
                     box, found = segments[index], self._decoded(page, numbers[index])
                     part = overlap(box, wanted[outer:])

@@ -152,7 +152,13 @@ def _read(array: Any, block: Block, scratch: Scratch) -> NDArray[Any]:
 
 
 def _write(array: Any, block: Block, values: NDArray[Any]) -> None:
-    array[block].write(values, can_reference_source_data_indefinitely=True).result()
+    if array.transaction is not None:  # the caller's, which the caller commits
+        array[block].write(values).result()
+        return
+    # A transaction ends only when all its chunks have, even if one of them fails.
+    with sys.modules["tensorstore"].Transaction() as transaction:
+        place = array.with_transaction(transaction)[block]
+        place.write(values, can_reference_source_data_indefinitely=True).result()
 
 
 def _writer_for(array: Any, values: NDArray[Any]) -> Any:

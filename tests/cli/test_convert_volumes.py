@@ -147,7 +147,7 @@ def test_bad_input_is_one_line_and_changes_nothing(command):
 def test_a_missing_extra_is_named(command, monkeypatch, module, line, extra):
     Path("x.nii").write_bytes(Path("x.nc").write_bytes(b"CDF\1").to_bytes(400))
     monkeypatch.setitem(sys.modules, module, None)
-    assert f"pip install 'restride[{extra}]'" in command(f"convert {line}").refusal()
+    assert f"pip install {module}` (the {extra} extra)" in command(f"convert {line}").refusal()
 
 
 def test_too_little_space(command, monkeypatch):

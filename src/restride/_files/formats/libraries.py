@@ -19,7 +19,8 @@ def missing(module: str, extra: str, path: str, error: Exception | None = None) 
     is_absent = error is None or getattr(error, "name", None) == module
     why = "is not installed" if is_absent else f"does not import ({error})"
     return ModuleNotFoundError(
-        f"{path} needs {module}, which {why}; run pip install 'restride[{extra}]'", name=module
+        f"{path} needs {module}, which {why}; run `pip install {module}` (the {extra} extra)",
+        name=module,
     )
 
 

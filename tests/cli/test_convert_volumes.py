@@ -14,6 +14,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from support.peers import Peer
 
+import restride as rs
 from restride._files import loop
 
 zarr, h5py, tifffile = map(Peer, ("zarr", "h5py", "tifffile"))
@@ -81,6 +82,12 @@ def test_bad_input_is_one_line_and_changes_nothing(command):
     shutil.copytree("group.zarr/a", "cut.zarr")
     os.truncate("cut.zarr/c/0/0/0", 50)
     os.makedirs("photos.zarr/holiday")
+    zarr.open_group("nested.zarr")["day/a"] = VOLUME
+    shutil.copy("scan.h5", "scan.dat")
+    with tifffile.TiffWriter("two.tif") as tiff:
+        tiff.write(VOLUME)
+        tiff.write(VOLUME[0])
+    Path("notes.h5").write_text("not HDF5")
     Path("page.tif").write_text("<!DOCTYPE html>")
     refusals = {
         "scan.h5 o.npy": "(entry/counts, entry/dark); name one, as in scan.h5:entry/counts",
@@ -123,6 +130,11 @@ def test_bad_input_is_one_line_and_changes_nothing(command):
         "in.npy group.zarr:a": "group.zarr:a exists; pass --force",
         "in.npy scan.h5 --force": "--force would delete",
         "in.npy group.zarr --force": "--force would delete",
+        "in.npy nested.zarr:day --force": "is a group",
+        "in.npy two.tif --force": "--force would delete; choose another name",
+        "scan.dat:entry/dark scan.dat --force": "--force would delete; choose another name",
+        "in.npy notes.h5:a --force": "is not HDF5",
+        "in.npy o.mat:a": "would not hold",
         "in.npy scan.h5:entry --force": "is a group",
         "in.npy scan.h5:entry/dark/a --force": "not a group",
         "in.npy group.zarr:a/b --force": "is an array",
@@ -199,6 +211,32 @@ def test_a_failure_after_the_last_write_changes_nothing(command, monkeypatch, st
             assert (status, everything()) == (130 if stop == "Ctrl-C" else 1, before)
     finally:
         signal.signal(signal.SIGINT, previous)
+
+
+@pytest.mark.usefixtures("collections")
+@pytest.mark.parametrize("force", [False, True])
+@pytest.mark.parametrize(
+    "file", [pytest.param("scan.h5", marks=pytest.mark.posix), "new.h5", "group.zarr", "new.zarr"]
+)
+def test_an_array_that_another_command_adds_meanwhile_is_kept(command, monkeypatch, file, force):
+    def add_theirs(mover):
+        monkeypatch.setattr(loop._Mover, "finish", finish)
+        finish(mover)
+        rs.convert_file("in.npy", f"{file}:day/theirs")
+
+    finish = loop._Mover.finish
+    monkeypatch.setattr(loop._Mover, "finish", add_theirs)
+    status = command(f"convert in.npy {file}:day/ours" + " --force" * force).status
+    names = [name for name in rs.inspect(file).arrays if name.startswith("day/")]
+    is_zarr = file.endswith(".zarr")
+    assert (status, names) == ((0, ["day/ours", "day/theirs"]) if is_zarr else (1, ["day/theirs"]))
+    assert not list(Path().glob(".restride*"))
+
+
+@pytest.mark.usefixtures("collections")
+def test_nothing_is_added_to_a_read_only_file(command, monkeypatch):
+    monkeypatch.setattr(os, "access", lambda path, mode: mode != os.W_OK)  # root may write any file
+    assert "scan.h5 is read-only" in command("convert in.npy scan.h5:new").refusal()
 
 
 @pytest.mark.parametrize("output", ["o.h5", "o.h5 --chunks 16", "o.tif", "o.zarr --chunks 32"])

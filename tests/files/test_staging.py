@@ -230,6 +230,26 @@ def test_netcdfs_and_xarrays_chunks_are_seen(netcdf, monkeypatch):
     assert_array_equal(dst, MAPS)
 
 
+def test_a_data_array_is_not_transposed_onto_itself():
+    square = MAPS[0, :, :32].copy()
+    labelled = xarray.DataArray(square)
+    for dst, src in ((labelled, labelled.T), (square.T, labelled), (labelled.variable, square.T)):
+        with pytest.raises(ValueError, match="share their storage"):
+            rs.copy_chunked(dst, src, max_memory=500)
+    assert_array_equal(square, MAPS[0, :, :32])
+
+
+def test_losses_are_counted_with_each_values_own_scale(temporary_files):
+    zarr.create_array("in.zarr", data=MAPS, chunks=(1, 32, 40))
+    scale = np.repeat([512.0, 1.0], 48)
+    flags = {"axes": (1, 2, 0), "chunks": (4, 4, -1), "max_memory": "50kB"}
+    report = rs.convert_file("in.zarr", "out.zarr", "u1", scale=scale, **flags)
+    assert temporary_files
+    assert report.overflows == {"": (MAPS[:48] >= 0.5).sum()}
+    expected = np.minimum(MAPS.transpose(1, 2, 0) * scale, 255).astype("u1")
+    assert_array_equal(zarr.open("out.zarr")[...], expected)
+
+
 @pytest.mark.parametrize(
     "reopen",
     [

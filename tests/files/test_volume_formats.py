@@ -364,6 +364,86 @@ def test_missing_integers_stay_marked_or_become_nan():
         assert_array_equal(converted(name, dtype="f4", scale=2), [10, 10, np.nan])
 
 
+def test_a_valid_range_in_the_unpacked_units_hides_nothing():
+    with netCDF4.Dataset("in.nc", "w") as file:
+        file.createDimension("t", 2)
+        for name, limits in {"air": np.float32([150, 350]), "packed": np.int16([-400, 0])}.items():
+            variable = file.createVariable(name, "i2", "t")
+            variable[:] = [-450, -390]
+            variable.setncatts({"scale_factor": 0.5, "add_offset": 475.0, "valid_range": limits})
+    assert_array_equal(converted("in.nc:air"), [250, 280])
+    assert_array_equal(converted("in.nc:packed"), [np.nan, 280])
+    assert not any("missing" in note for note in rs.convert_file("in.nc:air", "air.npy").notes)
+
+
+def test_integers_are_not_cast_by_way_of_floats():
+    with netCDF4.Dataset("in.nc", "w") as file:
+        file.createDimension("t", 1)
+        file.createVariable("nanoseconds", "i8", "t")[:] = 2**60 + 1
+    assert converted("in.nc", dtype="uint64").tolist() == [2**60 + 1]
+
+
+@pytest.mark.parametrize("output", ["out.zarr", "out.h5"])
+@pytest.mark.parametrize("mark", [np.nan, -9999.0, 0.5])
+def test_a_mark_that_integers_cannot_hold_is_left_out(mark, output):
+    with h5py.File("in.h5", "w") as file:
+        file.create_dataset("x", data=np.float32([0, 241])).attrs["_FillValue"] = mark
+    report = rs.convert_file("in.h5", output, "uint8")
+    assert report.notes == ["not carried over: the attribute _FillValue, which uint8 cannot hold"]
+    assert (read(output).tolist(), rs.inspect(output).metadata) == ([0, 241], {})
+
+
+def test_missing_values_that_are_scaled_into_integers_are_said_to_be_zero():
+    with h5py.File("in.h5", "w") as file:
+        file.create_dataset("x", data=[-1, 4]).attrs["_FillValue"] = -1
+    report = rs.convert_file("in.h5", "out.npy", "uint8", scale=2)
+    assert report.notes[0] == "any value marked as missing became 0"
+    assert np.load("out.npy").tolist() == [0, 8]
+
+
+def test_black_is_not_missing_in_ome_zarr():
+    group = zarr.open_group("in.zarr", zarr_format=2)
+    group.attrs["multiscales"] = [{"version": "0.3", "axes": ["y", "x"]}]
+    names = {"_ARRAY_DIMENSIONS": ["y", "x"]}
+    group.create_array("0", data=np.eye(2, dtype="u2"), fill_value=0, attributes=names)
+    assert_array_equal(converted("in.zarr", dtype="f4"), np.eye(2))
+
+
+def test_one_length_of_chunks_stops_at_the_end_of_each_axis():
+    np.save("in.npy", VOLUME[None, None])
+    rs.convert_file("in.npy", "out.zarr", chunks=16, shards=64)
+    array = zarr.open("out.zarr")
+    assert (array.chunks, array.shards) == ((1, 1, 5, 16, 16), (1, 1, 5, 48, 48))
+    assert_array_equal(array[0, 0], VOLUME)
+
+
+def test_the_header_of_a_nifti_pair_is_not_read_as_its_voxels():
+    image = nibabel.Nifti1Pair(VOLUME[:2, :2, :2, None], np.eye(4))
+    image.header.set_xyzt_units("mm", "msec")
+    nibabel.save(image, "in.hdr")
+    assert rs.inspect("in.hdr").metadata["TimeIncrementUnit"] == "ms"
+    os.rename("in.hdr", "in.nii")
+    with pytest.raises(ValueError, match="header of a pair"):
+        converted("in.nii")
+
+
+def test_coordinates_that_a_dataset_loses_in_its_own_file_are_named():
+    with h5py.File("in.nwb", "w") as file:
+        file["g/x"], file["t"] = VOLUME, np.arange(5)
+        file["g"].attrs["stays"] = 1
+        file["g/x"].dims[0].attach_scale(file["t"].make_scale() or file["t"])
+    report = rs.convert_file("in.nwb:g/x", "in.nwb:g/x", "f4", force=True)
+    assert report.notes == ["not carried over: the coordinates in t"]
+
+
+def test_tags_that_say_what_values_mean_are_named():
+    nodata = (42113, "s", 0, "9999", True)
+    tifffile.imwrite("in.tif", VOLUME[0], photometric="miniswhite", extratags=[nodata])
+    assert rs.convert_file("in.tif", "out.zarr").notes == [
+        "not carried over: that its zero is white; that 9999 marks missing values"
+    ]
+
+
 def test_raw_bytes():
     VOLUME.astype(">u2").tofile("in.raw")
     assert_array_equal(converted("in.raw", input_shape="-1x36x40", input_dtype=">u2"), VOLUME)

@@ -47,9 +47,7 @@ class Draft(File):
             if self.old:
                 _platform.inherit_permissions(fd, self.hidden, self.old, self.target)
             if waits_for_disk:
-                with _if_supported():
-                    # Or a power cut could keep the new name and lose the data.
-                    _platform.wait_for_disk(fd)
+                flush_to_disk(fd)
             else:
                 os.close(os.dup(fd))  # a network file system reports failed writes at a close
 
@@ -207,6 +205,15 @@ class Drafts(ExitStack):
         if os.path.lexists(path):
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path)
         _rename(hidden, path)
+
+
+def flush_to_disk(fd: int, *, is_last: bool = True) -> None:
+    """Or a power cut could keep a new name and lose the data.
+
+    Of many files only the last empties the drive's own cache, which on macOS is a slow extra step.
+    """
+    with _if_supported():
+        (_platform.wait_for_disk if is_last else os.fsync)(fd)
 
 
 def hidden_name(folder: str) -> str:

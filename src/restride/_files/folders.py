@@ -5,10 +5,11 @@ import functools
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from restride._files.atomic import hidden_name
+from restride import _platform
+from restride._files.atomic import flush_to_disk, hidden_name
 from restride._files.background import Background
 
 _MOST_REMOVALS = 100
@@ -16,19 +17,20 @@ _SECONDS_TO_SETTLE = 0.05
 
 
 @contextmanager
-def new_folder(path: str, *, beside: str, overwrite: bool) -> Iterator[str]:
+def new_folder(path: str, inner: Sequence[str], *, beside: str, overwrite: bool) -> Iterator[str]:
     """Yields a hidden, empty folder next to `beside`, which is named `path` if the block succeeds.
 
-    What it replaces is deleted once the new files are on disk and have taken its place.
+    What it replaces is deleted once the new files are on disk and have taken its place. The folders
+    on the way to `inner` are never replaced: one that another program makes meanwhile is joined.
     """
     draft, old = (hidden_name(os.path.dirname(beside)) for _ in range(2))
     with ExitStack() as stack:
         stack.callback(_remove, draft)
         os.mkdir(draft)
         yield draft
-        if overwrite and os.path.lexists(path):
+        if overwrite and os.path.lexists(os.path.join(path, *inner)):
             _flush(draft)
-        publishing = Background(functools.partial(_publish, draft, path, old, overwrite))
+        publishing = Background(functools.partial(_publish, draft, path, inner, old, overwrite))
         stack.callback(publishing.abandon)  # it is out of the reach of Ctrl-C
         publishing.start()
         publishing.wait()
@@ -44,24 +46,28 @@ def _remove(draft: str) -> None:
 
 
 def _flush(folder: str) -> None:
-    for parent, _, names in os.walk(folder):
-        for name in names:
-            with open(os.path.join(parent, name), "r+b", buffering=0) as file:
-                os.fsync(file)
+    paths = [os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names]
+    for path in paths:
+        with open(path, "r+b", buffering=0) as file:
+            flush_to_disk(file.fileno(), is_last=path == paths[-1])
 
 
-def _publish(draft: str, path: str, old: str, overwrite: bool) -> None:
+def _publish(draft: str, path: str, inner: Sequence[str], old: str, overwrite: bool) -> None:
+    for name in inner:
+        if not (os.path.isdir(path) and os.listdir(path)):
+            break
+        draft, path = os.path.join(draft, name), os.path.join(path, name)
     if not os.path.lexists(path):
-        os.rename(draft, path)
+        _platform.replace(draft, path)
         return
     if not overwrite and (not os.path.isdir(path) or os.listdir(path)):
         raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path)
     shutil.copymode(path, draft)
-    os.rename(path, old)
+    _platform.replace(path, old)
     try:
-        os.rename(draft, path)
+        _platform.replace(draft, path)
     except OSError:
-        os.rename(old, path)
+        _platform.replace(old, path)
         raise
     if os.path.islink(old):
         os.unlink(old)

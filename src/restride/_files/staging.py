@@ -10,14 +10,14 @@ import math
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from restride._core.cast import NO_CAST
 from restride._core.errors import warn_caller
 from restride._files.file import File
-from restride._files.loop import Copy, Progress, copy_all, untransposed
+from restride._files.loop import Copy, Progress, Watcher, copy_all, untransposed
 from restride._files.planning import Planner
 from restride._files.stores.store import Store
 from restride._files.stores.tiled import TiledFile
@@ -99,7 +99,10 @@ def _copy_in_stages(
     joining = planner.slabs(planner.written, elements)
     tiles.cut(cutting.extents, tuple(joining.extents[axis] for axis in back))
 
-    first = Copy(tiles, src, None, copy.cast.transposed(back), copy.watcher, cutting)
+    watcher = copy.watcher
+    if watcher and axes and not copy.cast.is_uniform:  # it looks up factors by the output's axes
+        watcher = _turned(watcher, axes)
+    first = Copy(tiles, src, None, copy.cast.transposed(back), watcher, cutting)
     second = copy._replace(src=tiles, plan=joining)
     if casts_first:
         second = second._replace(cast=NO_CAST, watcher=None)
@@ -107,6 +110,12 @@ def _copy_in_stages(
         first = first._replace(cast=NO_CAST, watcher=None)
     for stage, each in enumerate((first, second)):
         copy_all([each], max_memory, progress and _as_half(progress, stage, dst))
+
+
+def _turned(watch: Watcher, axes: Sequence[int]) -> Watcher:
+    return lambda block, values, result: watch(
+        tuple(block[axis] for axis in axes), values.transpose(axes), result.transpose(axes)
+    )
 
 
 def _as_half(progress: Progress, stage: int, dst: Store) -> Progress:

@@ -17,7 +17,7 @@ from restride._files.blocks import Block, extents_of, iter_blocks, piece_extents
 from restride._files.conversion.options import MAX_MEMORY, Options, Report
 from restride._files.copies import cast_into, result_dtype
 from restride._files.formats import npy
-from restride._files.formats.interface import Contents, Format, NewArray, listed
+from restride._files.formats.interface import Contents, Format, NewArray, listed, refuse_to_delete
 from restride._files.formats.labels import Labels, packing_of, plain_attributes
 from restride._files.formats.libraries import writing
 from restride._files.loop import Copy, Progress, Watcher
@@ -44,6 +44,8 @@ def convert_array(
 ) -> Report:
     """Saves what `convert` would return. `output` is a path, and the array's name there."""
     report, stored = Report(), contents.arrays[name]
+    if options.force and not output[1] and _is_same_file(path, output[0]):
+        refuse_to_delete(output[0], contents.arrays, can_join=written.name in ("zarr", "hdf5"))
     source = _with_true_dtype(stored, contents, options)
     if source.dtype.hasobject or source.dtype.kind == "T" or source.dtype.shape:
         raise TypeError(
@@ -116,10 +118,14 @@ def convert_array(
     return report
 
 
+def _is_same_file(a: str, b: str) -> bool:
+    return os.path.exists(b) and os.path.samefile(a, b)
+
+
 def _all_labels(contents: Contents, path: str, name: str, output: tuple[str, str | None]) -> Labels:
     """The array's own, with a word on what the file has around it."""
     labels = contents.labels(name)
-    others = list(labels.others)
+    others = list(labels.around)
     if contents.format in ("netcdf", "zarr"):
         folder = name[: name.rfind("/") + 1]
         axes = [axis for axis in labels.axes if axis and folder + axis != name]
@@ -127,12 +133,10 @@ def _all_labels(contents: Contents, path: str, name: str, output: tuple[str, str
             axis for axis in axes if folder + axis in (*contents.arrays, *contents.unopened)
         ]:
             others.append(f"the coordinates in {listed(found)}, which are arrays of their own")
-    is_same_file = output[1] and os.path.realpath(path) == os.path.realpath(output[0])
-    if (
-        keys := [k for shard in contents.shards for k in shard.metadata or ()]
-    ) and not is_same_file:
+    is_same_file = output[1] and _is_same_file(path, output[0])
+    if keys := [key for shard in contents.shards for key in shard.metadata or ()]:
         others.append(f"the attributes of the whole file ({listed(keys, 4)})")
-    return dataclasses.replace(labels, others=[] if is_same_file else others)
+    return dataclasses.replace(labels, others=labels.others + ([] if is_same_file else others))
 
 
 def _with_true_values(
@@ -148,15 +152,13 @@ def _with_true_values(
     if not is_changed and written.name in ("zarr", "hdf5"):
         return source, labels
     if not (packing.is_scaled or packing.stored or is_scaled):
-        marks = [mark.item() for mark in packing.missing]
-        if not marks:  # they are NaN already
-            return source, labels
-        if dtype.kind in "iu" and all(
-            np.iinfo(dtype).min <= m <= np.iinfo(dtype).max for m in marks
-        ):
+        if dtype.kind in "iu":  # which have no NaN, and which floats would round
+            return source, labels.as_integers(dtype)
+        if not packing.missing:  # they are NaN already
             return source, labels
     done = ["scale_factor and add_offset were applied"] * packing.is_scaled
-    done += ["values marked as missing became NaN"] * bool(packing.missing)
+    fate = "0" if options.dtype is not None and dtype.kind in "iu" else "NaN"
+    done += [f"any value marked as missing became {fate}"] * bool(packing.missing)
     report.notes += [", and ".join(done)] if done else []
     # As in xarray, a valid range hides nothing here: files often give it in the unpacked units.
     return unpacked(source, packing._replace(valid=(None, None))), labels.unpacked()
@@ -183,7 +185,7 @@ def _resolve(crop: tuple[slice | int, ...] | None, source: Store) -> Crop:
 
 
 def _lengths(given: Shape | None, shape: Shape, flag: str) -> Shape | None:
-    """One length stands for every axis, and -1 for a whole axis."""
+    """One length stands for every axis, as far as each reaches, and -1 for a whole axis."""
     if given is None:
         return None
     if len(given) not in (1, len(shape)) or not shape:
@@ -191,8 +193,9 @@ def _lengths(given: Shape | None, shape: Shape, flag: str) -> Shape | None:
             f"{flag} has {len(given)} lengths, but the output has shape {shape}; "
             "give one for each of its axes"
         )
-    pairs = zip(given * len(shape), shape, strict=False)
-    return tuple(max(whole, 1) if n == -1 else n for n, whole in pairs)
+    if len(given) < len(shape):
+        given = tuple(given[0] if given[0] < whole else -1 for whole in shape)
+    return tuple(max(whole, 1) if n == -1 else n for n, whole in zip(given, shape, strict=True))
 
 
 def _after_scaling(watch: Watcher, cast: Cast, source: DType, target: DType) -> Watcher | None:

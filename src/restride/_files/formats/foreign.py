@@ -42,7 +42,7 @@ def refuse_foreign(start: bytes, name: str, expected: str) -> None:
 
 def refuse_misleading_name(path: str) -> None:
     """Raises if an output's name promises what is not written here, as config.json would."""
-    if found := re.search(rf"(?i)\.({_FOREIGN_SUFFIXES.replace(' ', '|')})$", path):
+    if found := re.search(rf"(?i)\.({_FOREIGN_SUFFIXES.replace(' ', '|')})(?=(:\w+)?$)", path):
         raise ValueError(
             f"{path} would not hold what a {found[0]} file does; "
             "end it in .npy, .zarr, .h5 or .tif for an array, "

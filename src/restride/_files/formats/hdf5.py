@@ -134,7 +134,7 @@ def _labels(dataset: Any, path: str) -> Labels:
                     names[axis] = names[axis] or scale.name.rpartition("/")[2]
                     labels.others.append(f"the coordinates in {scale.name.lstrip('/')}")
         if dataset.parent.name != "/" and len(dataset.parent.attrs):
-            labels.others.append("the attributes of its group")
+            labels.around.append("the attributes of its group")
     labels.axes = tuple(names) if any(names) else ()
     return labels
 
@@ -145,7 +145,9 @@ def write(new: NewArray) -> Iterator[Store]:
     new.check_dtype("HDF5", "biufcSV")
     name, layout = new.name or new.old_name.rpartition("/")[2] or "data", _layout(new)
     is_added = _is_added(new, h5py)
-    with Drafts(overwrite=new.force or is_added, is_derived=True) as drafts, ExitStack() as opened:
+    # A file that appears meanwhile holds another program's arrays.
+    overwrite = is_added or (new.force and os.path.lexists(new.path))
+    with Drafts(overwrite=overwrite, is_derived=True) as drafts, ExitStack() as opened:
         draft = drafts.add(new.path, 0, is_named=True)
         old_size = os.path.getsize(new.path) if is_added else 0
         check_space(draft.hidden, old_size + new.nbytes * ("compression" not in layout))
@@ -164,7 +166,13 @@ def write(new: NewArray) -> Iterator[Store]:
         if offset is not None and new.nbytes:
             yield DenseFile(draft, offset, new.shape, new.dtype)
         if is_added:
+            draft.flush(waits_for_disk=True)  # now, so that the check comes just before the rename
             old.check_unchanged()
+            if not os.path.samestat(old.status, os.stat(new.path)):
+                raise ValueError(
+                    f"{new.path} was replaced by another program meanwhile; "
+                    "add arrays to it one at a time"
+                )
         opened.close()
         drafts.commit()
 
@@ -189,7 +197,13 @@ def _is_added(new: NewArray, h5py: Any) -> bool:
     if not os.path.isfile(new.path) or not (new.name or new.force):
         return False
     if not h5py.is_hdf5(new.path):
+        if new.name and os.path.getsize(new.path):
+            raise ValueError(
+                f"{new.path} exists and is not HDF5; choose another name, or delete it"
+            )
         return False
+    if new.name and not os.access(new.path, os.W_OK):  # which would not stop a rename
+        raise ValueError(f"{new.path} is read-only; make it writable, or choose another file")
     with reading(new.path), open_to_read(new.path) as root:
         if not new.name:
             refuse_to_delete(new.path, [name for name, _ in _datasets(root, "", {root})])
@@ -259,7 +273,7 @@ def _is_uniform(value: Any) -> bool:
 
 FORMAT = Format(
     "hdf5",
-    r"\.(h5|hdf5?|he5|nxs)",
+    r"\.(h5|hdf5?|he5|nxs|cxi|emd|nwb|h5ad)",
     lambda start: start.startswith((SIGNATURE, b"MATLAB 7.3")),
     read,
     write=write,

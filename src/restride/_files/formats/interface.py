@@ -158,12 +158,13 @@ def check_space(path: str, nbytes: int) -> None:
         raise OSError(errno.ENOSPC, f"it needs {nbytes:,} bytes, and the disk has {free:,} free")
 
 
-def refuse_to_delete(path: str, names: Collection[str]) -> None:
+def refuse_to_delete(path: str, names: Collection[str], *, can_join: bool = True) -> None:
     """`--force` replaces one array, and never a whole file of them."""
     if len(names) > 1:
+        cure = "add :NAME to the output to write one array into it"
         raise ValueError(
             f"{path} holds {len(names):,} arrays ({listed(names, 4)}), which --force would delete; "
-            "add :NAME to the output to write one array into it, or delete it first"
+            f"{cure if can_join else 'choose another name'}, or delete it first"
         )
 
 

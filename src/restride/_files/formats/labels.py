@@ -27,6 +27,7 @@ class Labels:
     axes: tuple[str | None, ...] = ()  # their names; empty if none has one
     attributes: dict[str, Any] = field(default_factory=dict)
     others: list[str] = field(default_factory=list)
+    around: list[str] = field(default_factory=list)  # likewise, of its group
     implied: dict[str, Any] = field(default_factory=dict)  # attributes that its format assumes
 
     def without(self, *names: str) -> "Labels":
@@ -35,7 +36,15 @@ class Labels:
 
     def unpacked(self) -> "Labels":
         """For the values that the stored numbers stand for."""
-        return self.without(*_SCALES, *_MARKS, *_LIMITS, "_Unsigned")
+        return dataclasses.replace(self, implied={}).without(
+            *_SCALES, *_MARKS, *_LIMITS, "_Unsigned"
+        )
+
+    def as_integers(self, dtype: DType) -> "Labels":
+        """A mark of missing values that the dtype cannot hold would come to mean a true value."""
+        stale = [n for n in _MARKS if not holds(dtype, self.attributes.get(n))]
+        others = [f"the attribute {name}, which {dtype.name} cannot hold" for name in stale]
+        return dataclasses.replace(self.without(*stale), others=self.others + others)
 
     def rescaled(self) -> "Labels":
         """For values that have been scaled or shifted."""
@@ -95,6 +104,8 @@ def packing_of(attributes: Mapping[str, Any], dtype: DType) -> Packing | None:
     scale, offset = (
         found[n][0] if found[n].size else x for n, x in zip(_SCALES, (1, 0), strict=True)
     )
+    # Beside a scale, a limit of another dtype is in the unpacked units, as in NCEP's reanalysis.
+    found |= {n: np.empty(0) for n in _LIMITS if factors and found[n].dtype not in (dtype, stored)}
     valid = as_stored("valid_range")
     if len(valid) != 2:
         valid = [next(iter(as_stored(name)), None) for name in ("valid_min", "valid_max")]
@@ -106,6 +117,12 @@ def packing_of(attributes: Mapping[str, Any], dtype: DType) -> Packing | None:
         (valid[0], valid[1]),
         None if stored == dtype else stored,
     )
+
+
+def holds(dtype: DType, value: Any) -> bool:
+    """Whether a dtype of integers has each number of an attribute."""
+    limits = np.iinfo(dtype)
+    return all(limits.min <= n <= limits.max and n % 1 == 0 for n in _numbers(value).tolist())
 
 
 def _numbers(value: Any) -> Any:

@@ -17,6 +17,7 @@ _SIGNATURES = {
     rb"(?s)(\x5c\x01\0\0|\0\0\x01\x5c).{340}n[i+]1\0": (1, 348),
     rb"(?s).{4}n[i+]2\0": (2, 540),
 }
+_OME_UNITS = {"sec": "s", "msec": "ms", "usec": "µs"}
 _AXES = ("x", "y", "z", "t", "u", "v", "w")
 
 
@@ -52,7 +53,12 @@ def read(file: InputFile, files: ExitStack) -> Contents:
         raise damaged(file.name, "no array can have its shape and its dtype")
     data = file
     if header["magic"].item().startswith(b"ni"):
-        data = files.enter_context(InputFile(_image_beside(file.name)))
+        if (image := _image_beside(file.name)) == file.name:
+            raise ValueError(
+                f"{file.name} is the header of a pair of files; "
+                "end its name in .hdr, and put its .img beside it"
+            )
+        data = files.enter_context(InputFile(image))
     elif offset < found[1]:
         raise damaged(file.name, "its voxels would start inside it")
     elif offset > found[1] + 4:
@@ -70,6 +76,7 @@ def _labels(header: Any) -> Labels:
     attributes = {"affine": header.get_best_affine()}
     with suppress(KeyError):  # a code that the standard lacks
         space, time = header.get_xyzt_units()
+        time = _OME_UNITS.get(time, time)
         attributes |= {"affine_unit": space, "TimeIncrementUnit": time if ndim > 3 else ""}
     if ndim > 3:
         attributes["TimeIncrement"] = float(header.get_zooms()[3])

@@ -4,6 +4,7 @@ import functools
 import json
 import logging
 import math
+import os
 import re
 import warnings
 from collections.abc import Iterator
@@ -13,7 +14,14 @@ from typing import Any
 
 from restride._files.atomic import Drafts
 from restride._files.file import InputFile
-from restride._files.formats.interface import Contents, Format, NewArray, check_space, cut_short
+from restride._files.formats.interface import (
+    Contents,
+    Format,
+    NewArray,
+    check_space,
+    cut_short,
+    refuse_to_delete,
+)
 from restride._files.formats.labels import STEPS, Labels, plain_attributes
 from restride._files.formats.libraries import library, missing, reading
 from restride._files.stores.dense import DenseFile
@@ -26,7 +34,7 @@ _LETTERS = {"time": "T", "channel": "C", "sample": "S"}
 _CLASSIC_BYTES = 2**32 - 2**25
 _UNITS = {2: "in", 3: "cm"}
 _DAMAGE = "page offset|offset to first|circular|corrupted|failed to read|exceeds"
-_GEO_KEYS = 34735
+_GEO_KEYS, _GDAL_NODATA = 34735, 42113
 
 
 def read(file: InputFile, files: ExitStack) -> Contents:
@@ -151,6 +159,8 @@ def _labels(tiff: Any, series: Any, index: int) -> Labels:
     kinds = {
         "the smaller levels of its pyramid": series.is_pyramidal,
         "its palette": page.photometric == 3,
+        "that its zero is white": page.photometric == 0,
+        f"that {page.nodata} marks missing values": _GDAL_NODATA in page.tags,
         "its GeoTIFF tags": _GEO_KEYS in page.tags,
     }
     others += [words for words, is_there in kinds.items() if is_there]
@@ -178,6 +188,8 @@ def write(new: NewArray) -> Iterator[Store]:
     new.refuse("TIFF", "chunks", "shards", "order", "zarr_format")
     if not new.nbytes or len(new.shape) < 2:
         raise ValueError(f"a TIFF image cannot have shape {new.shape}; write .npy or .zarr instead")
+    if new.force and os.path.isfile(new.path):
+        refuse_to_delete(new.path, _names_in(new.path), can_join=False)
     dtype, settings = new.dtype.newbyteorder("="), _settings(new)
     with Drafts(overwrite=new.force, is_derived=True) as drafts:
         draft = drafts.add(new.path, 0, is_named=True)
@@ -194,6 +206,14 @@ def write(new: NewArray) -> Iterator[Store]:
             ) from error
         yield DenseFile(draft, offset, new.shape, dtype)
         drafts.commit()
+
+
+def _names_in(path: str) -> list[str]:
+    """Pages that make a stack are one array, and a damaged file has none."""
+    with suppress(ValueError, OSError), ExitStack() as files:
+        names = list(read(files.enter_context(InputFile(path)), files).arrays)
+        return names[:1] if "pages" in names else names
+    return []
 
 
 def _settings(new: NewArray) -> dict[str, Any]:

@@ -15,8 +15,8 @@ import numpy as np
 
 from restride._core.layout import Shape
 from restride._files.folders import new_folder
-from restride._files.formats.interface import Contents, Format, NewArray, Shard, refuse_to_delete
-from restride._files.formats.labels import FILL, Labels, plain_attributes
+from restride._files.formats.interface import Contents, Format, NewArray, Shard
+from restride._files.formats.labels import FILL, Labels, holds, plain_attributes
 from restride._files.formats.libraries import library, missing, reading
 from restride._files.stores.store import Store
 from restride._files.stores.zarr import ZarrArray
@@ -97,24 +97,30 @@ def _siblings(path: str, name: str) -> list[str]:
 
 
 def _labels(array: Any, path: str) -> Labels:
-    attributes, others = dict(array.attrs), []
+    attributes, image_axes = dict(array.attrs), _ome_axes(path)
     names = attributes.pop(_DIMENSIONS, None)
     if names is not None and array.metadata.zarr_format == 2 and array.dtype.kind in "iuf":
-        if array.metadata.fill_value is not None:  # to xarray, it marks missing values
+        # To xarray it marks missing values, but in an image it is black.
+        if array.metadata.fill_value is not None and image_axes is None:
             attributes.setdefault(FILL, array.metadata.fill_value)
     elif isinstance(attributes.get(FILL), str) and array.dtype.kind == "f":
         with suppress(ValueError, struct.error):  # as xarray writes a float in Zarr 3
             (attributes[FILL],) = struct.unpack("<d", base64.b64decode(attributes[FILL]))
-    names = getattr(array.metadata, "dimension_names", None) or names
-    folder = os.path.dirname(os.path.abspath(path))
-    with suppress(LookupError, TypeError, ValueError):  # OME-Zarr describes an image in its group
-        group = dict(_open(folder).attrs) if is_node(folder) else {}
-        axes = group.get("ome", group)["multiscales"][0]["axes"]
-        names = names or [axis if isinstance(axis, str) else axis["name"] for axis in axes]
-        others.append("the OME-Zarr metadata of its group")
+    names = getattr(array.metadata, "dimension_names", None) or names or image_axes
     if not (isinstance(names, list | tuple) and len(names) == array.ndim and any(names)):
         names = ()
-    return Labels(tuple(name and str(name) for name in names), attributes, others)
+    around = ["the OME-Zarr metadata of its group"] * (image_axes is not None)
+    return Labels(tuple(name and str(name) for name in names), attributes, around=around)
+
+
+def _ome_axes(path: str) -> list[str] | None:
+    """OME-Zarr describes an image in its group. None if the array is not one."""
+    folder = os.path.dirname(os.path.abspath(path))
+    with suppress(LookupError, TypeError, ValueError, AttributeError):
+        group = dict(_open(folder).attrs) if is_node(folder) else {}
+        axes = group.get("ome", group)["multiscales"][0].get("axes", "tczyx")
+        return [axis if isinstance(axis, str) else axis["name"] for axis in axes]
+    return None
 
 
 @contextmanager
@@ -135,7 +141,7 @@ def write(new: NewArray) -> Iterator[Store]:
     target, inner = os.path.join(root, *parts[: len(groups)]), parts[len(groups) :]
     _check_replaceable(target, ":".join(filter(None, (new.path, new.name))), new.force)
     settings = _settings(new, groups[-1].metadata.zarr_format if groups else None)
-    with new_folder(target, beside=root, overwrite=new.force) as draft:
+    with new_folder(target, inner, beside=root, overwrite=new.force) as draft:
         with warnings.catch_warnings(
             action="ignore"
         ):  # of codecs and dtypes that the input had too
@@ -162,15 +168,20 @@ def _check_replaceable(path: str, name: str, force: bool) -> None:
         return
     if not is_node(path):
         raise ValueError(f"{name} exists and is not Zarr; choose another name, or delete it")
-    if not force:
-        raise ValueError(f"{name} exists; pass --force to replace it")
     try:
-        names = list(_array_names(path))
+        with reading(path):
+            is_array = _is_array(path)
     except ValueError:
         raise ValueError(
             f"{name} is damaged, so --force cannot tell what it holds; delete it"
         ) from None
-    refuse_to_delete(name, names)
+    if not is_array:
+        raise ValueError(
+            f"{name} is a group, and --force would delete all that it holds; "
+            "name one array in it, as in OUT.zarr:group/array, or delete it first"
+        )
+    if not force:
+        raise ValueError(f"{name} exists; pass --force to replace it")
 
 
 def _settings(new: NewArray, group_format: int | None) -> dict[str, Any]:
@@ -215,6 +226,7 @@ def _label_settings(new: NewArray, version: int) -> dict[str, Any]:
     settings: dict[str, Any] = {"attributes": attributes}
     names, fill = new.labels.axes, np.ravel(new.labels.attributes.get(FILL, ()))
     has_fill = fill.size == 1 and fill.dtype.kind in "iuf" and new.dtype.kind in "iuf"
+    has_fill = has_fill and (new.dtype.kind == "f" or holds(new.dtype, fill))
     if has_fill:
         settings["fill_value"] = attributes[FILL] = fill.astype(new.dtype)[0].item()
     if version == 3:

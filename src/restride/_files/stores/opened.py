@@ -3,6 +3,8 @@
 import os
 from typing import Any
 
+import numpy as np
+
 from restride._files.file import InputFile
 from restride._files.stores.hdf5 import Dataset
 from restride._files.stores.memory import InMemory
@@ -36,6 +38,8 @@ def destination_of(x: Any, request: Request) -> InMemory | Sliced:
 def _open(x: Any, request: Request, *, is_written: bool) -> InMemory | Sliced:
     """Only what can share its memory is read as an array: `__array__` would load all of it."""
     library = library_of(x)
+    if library == "xarray" and _holds_ndarray(x):
+        x, library = x.data, "numpy"  # so that memory which the two sides share is seen
     if library == "h5py" and not getattr(x, "id", True):
         raise ValueError(f"{request} is in an HDF5 file that is closed; keep the file open")
     if library == "netCDF4" and hasattr(x, "group") and not x.group().isopen():
@@ -54,6 +58,11 @@ def _open(x: Any, request: Request, *, is_written: bool) -> InMemory | Sliced:
     if store.is_on_host and not is_written:  # a write goes through the Tensor, which tells autograd
         store.array = ndarray.as_ndarray(found, request, writes=False)
     return store
+
+
+def _holds_ndarray(labelled: Any) -> bool:
+    """Not by its `data`, which would load a lazy one."""
+    return isinstance(getattr(getattr(labelled, "variable", labelled), "_data", None), np.ndarray)
 
 
 def _is_sliceable(x: object) -> bool:

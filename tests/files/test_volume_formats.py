@@ -444,6 +444,40 @@ def test_tags_that_say_what_values_mean_are_named():
     ]
 
 
+def test_a_detectors_master_file_needs_its_data_files():
+    def add_virtual(file, name, *source):
+        layout = h5py.VirtualLayout(VOLUME.shape, VOLUME.dtype)
+        layout[...] = h5py.VirtualSource(*source, VOLUME.shape)
+        file.create_virtual_dataset(name, layout)
+
+    with h5py.File("master.h5", "w") as file:
+        file["mask"], file["linked"] = VOLUME[0], h5py.ExternalLink("data.h5", "frames")
+    assert list(rs.inspect("master.h5").arrays) == ["mask"]
+    for path in ("master.h5", "master.h5:linked"):
+        with pytest.raises(ValueError, match="linked is a link into data"):
+            converted(path)
+    with h5py.File("master.h5", "a") as file:
+        add_virtual(file, "by_link", ".", "linked")
+        add_virtual(file, "direct", "data.h5", "frames")
+    h5py.File("data.h5", "w").close()
+    for name in ("by_link", "direct"):
+        with pytest.raises(ValueError, match="which is missing"):
+            converted(f"master.h5:{name}")
+    with h5py.File("data.h5", "a") as file:
+        file["frames"] = VOLUME
+    for name in ("linked", "by_link", "direct"):
+        assert_array_equal(converted(f"master.h5:{name}"), VOLUME)
+
+
+@pytest.mark.parametrize(("version", "metadata"), [(2, ".zarray"), (3, "zarr.json")])
+def test_an_unknown_codec_is_not_damage(version, metadata):
+    zarr.create_array("in.zarr", data=VOLUME, zarr_format=version)
+    path = Path("in.zarr", metadata)
+    path.write_text(path.read_text().replace('"zstd"', '"jpeg2k"'))
+    with pytest.raises(ValueError, match=r"needs a codec .*jpeg2k"):
+        converted("in.zarr")
+
+
 def test_raw_bytes():
     VOLUME.astype(">u2").tofile("in.raw")
     assert_array_equal(converted("in.raw", input_shape="-1x36x40", input_dtype=">u2"), VOLUME)

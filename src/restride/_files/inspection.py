@@ -47,7 +47,7 @@ def describe(opened: list[Weights], only: str | None = None) -> FileInfo:
                 key: value for key, value in (shard.metadata or {}).items() if key not in metadata
             }
     contents = opened[0].contents
-    if only is not None or len(arrays) == 1:
+    if only is not None or (len(arrays) == 1 and not contents.absent):
         owner = next((each for each in opened if (only or "").startswith(each.prefix)), opened[0])
         name = choose(owner.contents, owner.path, only and only.removeprefix(owner.prefix))
         labels, key = owner.contents.labels(name), owner.prefix + name

@@ -48,7 +48,8 @@ def open_to_read(path: str) -> Any:
 def read(file: InputFile, files: ExitStack) -> Contents:
     with reading(file.name):
         root = files.enter_context(open_to_read(file.name))
-        datasets = dict(_datasets(root, "", {root}))
+        members = dict(_members(root, "", {root}))
+        datasets = {name: each for name, each in members.items() if hasattr(each, "shape")}
         # A dataset that has several names is one store.
         stores = {each: _store(each, name, file, root) for name, each in reversed(datasets.items())}
         metadata = plain_attributes(_attributes(root).attributes)
@@ -58,19 +59,23 @@ def read(file: InputFile, files: ExitStack) -> Contents:
         [Shard(datasets.keys(), metadata)],
         labels=lambda name: _labels(datasets[name], file.name),
         fields={"hdf5": datasets},
+        absent={name: link.filename for name, link in members.items() if name not in datasets},
     )
 
 
-def _datasets(group: Any, prefix: str, seen: set[Any]) -> Iterator[tuple[str, Any]]:
+def _members(group: Any, prefix: str, seen: set[Any]) -> Iterator[tuple[str, Any]]:
+    """The datasets, and the links to other files that lead nowhere."""
     for name in group:
         member = None
         with suppress(RuntimeError):  # links that go round in a circle
             member = group.get(name)  # None for a link that leads nowhere
         if hasattr(member, "keys"):
             if member not in seen:
-                yield from _datasets(member, f"{prefix}{name}/", seen | {member})
+                yield from _members(member, f"{prefix}{name}/", seen | {member})
         elif getattr(member, "shape", None) is not None:
             yield f"{prefix}{name}", member
+        elif member is None and hasattr(link := group.get(name, getlink=True), "filename"):
+            yield f"{prefix}{name}", link
 
 
 def _store(dataset: Any, name: str, file: InputFile, root: Any) -> Store:
@@ -103,14 +108,24 @@ def _check_readable(dataset: Any, name: str) -> None:
                 "run pip install hdf5plugin, or set HDF5_PLUGIN_PATH"
             )
     if dataset.is_virtual and "HDF5_VDS_PREFIX" not in os.environ:
-        folder = os.path.dirname(dataset.file.filename)
-        for path in {source.file_name for source in dataset.virtual_sources()}:
-            places = path, os.path.join(folder, path), os.path.join(folder, os.path.basename(path))
-            if "%" not in path and not any(map(os.path.exists, places)):
+        for path, inner in {(each.file_name, each.dset_name) for each in dataset.virtual_sources()}:
+            if "%" not in path + inner and (lacking_part := _lacking(dataset.file, path, inner)):
                 raise ValueError(  # HDF5 would give the fill value, and say nothing
-                    f"{name} takes its values from {path}, which is missing; "
-                    "put that file beside it"
+                    f"{name} takes its values from {lacking_part}, which is missing; "
+                    "put the files of its set beside it"
                 )
+
+
+def _lacking(root: Any, path: str, name: str) -> str | None:
+    """What is missing of one source of a virtual dataset."""
+    if path == ".":
+        return name if root.get(name) is None else None
+    folder = os.path.dirname(root.filename)
+    places = os.path.join(folder, path), path, os.path.join(folder, os.path.basename(path))
+    if (found := next(filter(os.path.isfile, places), None)) is None:
+        return path
+    with open_to_read(found) as other:
+        return f"{path}:{name}" if other.get(name) is None else None
 
 
 def _attributes(node: Any) -> Labels:
@@ -206,7 +221,7 @@ def _is_added(new: NewArray, h5py: Any) -> bool:
         raise ValueError(f"{new.path} is read-only; make it writable, or choose another file")
     with reading(new.path), open_to_read(new.path) as root:
         if not new.name:
-            refuse_to_delete(new.path, [name for name, _ in _datasets(root, "", {root})])
+            refuse_to_delete(new.path, [name for name, _ in _members(root, "", {root})])
             return False
         parts = new.name.split("/")
         for depth in range(1, len(parts) + 1):

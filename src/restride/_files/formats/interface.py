@@ -48,6 +48,7 @@ class Contents:
     format: str = ""  # `open_file` fills it in
     labels: Callable[[str], Labels] = lambda name: Labels()  # of an array, by its name
     unopened: Collection[str] = ()  # the names of other arrays beside the one that was asked for
+    absent: Mapping[str, str] = field(default_factory=dict)  # broken links, and the file of each
 
     def check_unchanged(self) -> None:
         for file in self.files:

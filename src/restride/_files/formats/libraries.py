@@ -50,6 +50,10 @@ def reading(path: str) -> Iterator[None]:
             error.filename = path
             raise
         reason = " ".join(str(error).split())[:200] or type(error).__name__
+        if type(error).__name__ == "UnknownCodecError":
+            raise ValueError(
+                f"{path} needs a codec that Zarr lacks ({reason}); install the package that has it"
+            ) from error
         raise ValueError(
             f"{path} is cut short or damaged ({reason}); copy or download it again"
         ) from error

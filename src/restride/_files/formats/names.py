@@ -37,8 +37,17 @@ def split_output(path: str) -> tuple[str, str | None]:
 def choose(contents: Contents, path: str, name: str | None) -> str:
     """The array that is meant. A file with only one needs no name."""
     names = list(contents.arrays)
-    if name in contents.arrays or (name is None and len(set(contents.arrays.values())) == 1):
-        return names[0] if name is None else name
+    if name in contents.arrays:
+        return name
+    count = len(set(contents.arrays.values()))
+    for link, file in contents.absent.items():
+        if f"{name}/".startswith(f"{link}/") or (name is None and count < 2):
+            raise ValueError(
+                f"{path}:{link} is a link into {file}, which is missing or lacks it; "
+                "put that file beside it, or name another array"
+            )
+    if name is None and count == 1:
+        return names[0]
     if not names:
         raise ValueError(f"{path} holds no array; check the path")
     if contents.is_one_array:

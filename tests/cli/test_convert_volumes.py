@@ -269,3 +269,19 @@ def test_ctrl_c_while_the_command_starts(program):
     line = [sys.executable, *program, "info"]
     result = subprocess.run(line, capture_output=True, env=os.environ | {"PYTHONPATH": path})
     assert (result.returncode, result.stderr) == (130, b"")
+
+
+def test_a_name_that_gives_no_format_gets_a_note(command):
+    tifffile.imwrite("in.tif", VOLUME, photometric="minisblack")
+    status, _, note = command("convert in.tif volume.zar")
+    assert status == 0
+    assert "volume.zar gives no format, so it is a .npy file" in note
+    assert_array_equal(np.load("volume.zar"), VOLUME)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cure"),
+    [("--chunks -1,4,4", "--chunks=VALUE"), ("--quantise fp8", "see `restride convert --help`")],
+)
+def test_a_mistyped_flag_gets_its_own_cure(command, flags, cure):
+    assert cure in command(f"convert in.npy o.zarr {flags}").refusal(status=2)

@@ -114,8 +114,8 @@ def stack(
         numbers and lists of numbers become arrays too. Text and other objects are put in a list.
     dtype
         The dtype of the result. The default is NumPy's common dtype of the arrays. In samples with
-        several leaves, this and the other options of the cast apply to images and signals, and
-        leave labels, tokens and masks alone.
+        several leaves, this and the other options of the cast apply to the arrays of floats and
+        of 8-bit or 16-bit integers, and with `axes` only to those with that many axes.
     device
         Where the result goes. The default is the device of the arrays.
     axes
@@ -188,7 +188,10 @@ def stack(
     to = None if device is None else usable_device(device, "stack")
     framework, samples = check_kind(kind, to, "stack"), _listed(arrays)
     if pad is not None and not isinstance(pad, numbers.Number | np.generic):
-        raise TypeError(f"stack: pad must be a number, such as 0, not {pad!r}")
+        raise TypeError(
+            f"stack: pad must be a number, such as 0, not {pad!r}; "
+            "stack a field that needs another in a call of its own"
+        )
     stacker = Stacker(to, framework, pad, call, is_plain, is_shared and is_plain)
     if kind is None and pad is None and _is_one_array(samples[0], dtype):
         return stacker.stack([(Column((), samples, "arrays"), options)])[0]
@@ -257,8 +260,9 @@ def _with_options(columns: list[Column], options: Options) -> list[tuple[Column,
 
     chosen = [options_for(column) for column in columns]
     if not any(each is options if casts else each.axes is not None for each in chosen):
+        hint = "" if axes is None else "count the batch as axis 0, as in axes=(0, 3, 1, 2), or "
         raise ValueError(
             "stack: no array in the samples is one that dtype, axes, scale and shift apply to; "
-            "leave them out, and convert the arrays that you mean"
+            f"{hint}leave them out, and convert the arrays that you mean"
         )
     return list(zip(columns, chosen, strict=True))

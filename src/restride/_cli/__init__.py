@@ -4,6 +4,7 @@ import argparse
 import importlib
 import io
 import os
+import re
 import signal
 import sys
 import threading
@@ -23,6 +24,8 @@ _KILLED_BY_SIGPIPE = 128 + 13
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        if found := re.fullmatch(r"argument (--[\w-]+): expected one argument", message):
+            message += f"; write a value that starts with a minus as {found[1]}=VALUE"
         tell(f"{self.prog}: {message}; see `{self.prog} --help`")
         self.exit(2)
 
@@ -58,7 +61,9 @@ def _run(argv: Sequence[str] | None) -> int:
     # The other commands' imports would delay a small conversion.
     parser = _build_parser(words[:1] if words and words[0] in _COMMANDS else _COMMANDS)
     try:
-        args = parser.parse_args(argv)
+        args, unknown = parser.parse_known_args(argv)
+        if unknown:  # argparse would point to the help that lists no flags
+            getattr(args, "parser", parser).error(f"unrecognized arguments: {' '.join(unknown)}")
     except SystemExit as exit:
         return int(exit.code or 0)
     if args.command is None:
@@ -101,7 +106,7 @@ def _build_parser(names: Sequence[str] = _COMMANDS) -> argparse.ArgumentParser:
             allow_abbrev=False,
         )
         module.register(command)
-        command.set_defaults(run=module.run)
+        command.set_defaults(run=module.run, parser=command)
     return parser
 
 

@@ -16,7 +16,7 @@ from restride._core.layout import Shape, normalize_axes
 from restride._files.blocks import Block, extents_of, iter_blocks, piece_extents
 from restride._files.conversion.options import MAX_MEMORY, Options, Report
 from restride._files.copies import cast_into, result_dtype
-from restride._files.formats import npy
+from restride._files.formats import format_named, npy
 from restride._files.formats.interface import Contents, Format, NewArray, listed, refuse_to_delete
 from restride._files.formats.labels import Labels, packing_of, plain_attributes
 from restride._files.formats.libraries import writing
@@ -113,6 +113,11 @@ def convert_array(
         units = plain_attributes(new.labels.attributes).get("units")
         report.notes.append(
             f"the values have changed, but the attribute units still says {units!r}"
+        )
+    if contents.format != "npy" and format_named(new.path) is None:
+        report.notes.append(
+            f"the name {new.path} gives no format, so it is a .npy file; "
+            "for another, end it in .zarr, .h5 or .tif"
         )
     report.notes += _notes_on_dtypes(options, dtype)
     return report

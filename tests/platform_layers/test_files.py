@@ -1,5 +1,6 @@
 """Files, where the systems differ."""
 
+import errno
 import json
 import os
 import subprocess
@@ -159,6 +160,25 @@ class TestOnWindows:
             monkeypatch.setattr("time.sleep", lambda seconds: held.close())
             rs.save("a.npy", ARRAYS["b"])
         assert np.load("a.npy")[0] == 1
+
+    def test_a_new_file_that_is_held_for_a_moment_gets_its_name(self, monkeypatch):
+        monkeypatch.setattr("restride._platform.windows.files._PATIENCE", 60)
+        with Drafts(overwrite=False) as drafts:
+            (draft := drafts.add("a", 3)).write(b"new")
+            with open(draft.hidden, "rb") as held:
+                monkeypatch.setattr("time.sleep", lambda seconds: held.close())
+                drafts.commit()
+                assert held.closed
+        assert everything() == {"a": b"new"}
+
+    def test_a_new_file_needs_no_hard_link(self, monkeypatch):
+        def deny(*paths):
+            raise PermissionError(errno.EACCES, "Access is denied")
+
+        monkeypatch.setattr(os, "link", deny)
+        np.save("a.npy", ARRAYS["b"])
+        rs.convert_file("a.npy", "b.npy")
+        assert (sorted(os.listdir()), np.load("b.npy")[0]) == (["a.npy", "b.npy"], 1)
 
     def test_a_read_only_file_is_refused(self):
         rs.save("a.npy", ARRAYS["a"])

@@ -283,7 +283,7 @@ def _rename(old: str, new: str) -> None:
 
 def _move_to_free_name(draft: str, target: str) -> None:
     try:
-        os.link(draft, target)  # unlike a rename, fails if the name is taken
+        _platform.take_free_name(draft, target)
     except OSError as error:
         if error.errno not in _UNSUPPORTED:
             raise

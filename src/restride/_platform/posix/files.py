@@ -131,6 +131,11 @@ def replace(old: str, new: str) -> None:
     os.replace(old, new)
 
 
+def take_free_name(old: str, new: str) -> None:
+    """Raises FileExistsError if `new` is taken. The file may keep its old name too."""
+    os.link(old, new)  # a rename would replace what is there
+
+
 def read_link(path: str) -> str:
     return os.readlink(path)
 

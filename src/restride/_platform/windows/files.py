@@ -158,6 +158,10 @@ def replace(old: str, new: str) -> None:
     _patiently(os.replace, old, new)
 
 
+def take_free_name(old: str, new: str) -> None:
+    _patiently(os.rename, old, new)
+
+
 def _patiently(action: Callable[..., None], *paths: str) -> None:
     """Virus scanners and indexers hold each new file open for a moment."""
     deadline = time.monotonic() + _PATIENCE

@@ -45,7 +45,6 @@ bool BoxFetcher::next_stretch() {
   const bool is_quartered = !is_abreast && bytes >= kStreams * kLine;
   pitch = is_abreast ? cursor_.rows().step : is_quartered ? kLine : 0;
   step = is_quartered ? kStreams * kLine : kLine;
-  streams_ = is_abreast ? kStreams : 1;
   position = 0;
   end = bytes;
   last = std::max<Size>(bytes - step, 0);

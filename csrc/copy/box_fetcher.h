@@ -61,7 +61,6 @@ class BoxFetcher : public Sweep {
   RunCursor cursor_;
   RunCursor scout_;  // for staged tiles: what to prefetch while the cursor's runs are copied
   char* const stages_[2];
-  Size streams_ = 0;  // of the present stretch
   Size tiles_;        // to fetch in all
   Size depth_ = 1;    // how many tiles it may be ahead
   Size started_ = 0;  // tiles

@@ -8,15 +8,14 @@ namespace restride {
 // in the TLB.
 constexpr Size kMostSrcRuns = 128, kMostDstRuns = 768;
 
-Footprint footprint_of(const TileAxes& axes, const AxisList& order, Stride stride, Size unit,
-                       int cut) {
+Footprint footprint_of(const TileAxes& axes, const AxisList& order, Stride stride, Size unit) {
   Footprint footprint{{}, {}, stride, unit, unit, 1, -1};
   bool is_open = true;
   for (int i : order) {
     const TileAxis& axis = axes[i];
     const Size step = std::abs(axis.*stride);
     if (step == 0) continue;
-    is_open = is_open && i != cut && step <= footprint.run_bytes + kLine;
+    is_open = is_open && step <= footprint.run_bytes + kLine;
     if (is_open) {
       if (axis.block > 1) footprint.span.push_back(i);
       footprint.run_bytes += (axis.block - 1) * step;

@@ -36,9 +36,8 @@ struct Footprint {
   Size lines() const { return runs * ((run_bytes + kLine - 1) / kLine); }
 };
 
-// Runs follow `order` for as long as memory is nearly contiguous, and stop before axis `cut`.
-Footprint footprint_of(const TileAxes& axes, const AxisList& order, Stride stride, Size unit,
-                       int cut = -1);
+// Runs follow `order` for as long as memory is nearly contiguous.
+Footprint footprint_of(const TileAxes& axes, const AxisList& order, Stride stride, Size unit);
 
 // Whether that much can be prefetched whole into the first-level cache.
 inline bool is_small(const Footprint& side, const Tuning& tuning) {

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import secrets
 import shutil
 import stat
 from collections.abc import Iterator
@@ -217,7 +216,7 @@ def flush_to_disk(fd: int, *, is_last: bool = True) -> None:
 
 
 def hidden_name(folder: str) -> str:
-    return os.path.join(folder, f".restride-{secrets.token_hex(8)}.part")
+    return os.path.join(folder, f".restride-{os.urandom(8).hex()}.part")
 
 
 def _identity(path: str) -> object:

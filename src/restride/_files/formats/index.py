@@ -3,7 +3,6 @@
 import errno
 import os
 import re
-import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -83,7 +82,7 @@ def create(path: str, outline: Outline, drafts: Drafts) -> dict[str, Store]:
     if os.path.lexists(path) and any(os.path.lexists(draft.target) for draft in files):
         # An interim index names the new shards by spare names, while they take their true ones.
         # Without hard links, a crash just then leaves an index whose shards are missing.
-        ending = f".new-{secrets.token_hex(4)}"
+        ending = f".new-{os.urandom(4).hex()}"
         for draft in files:
             draft.spare = draft.target + ending
         add_index([home + ending for home in homes], -1)

@@ -277,8 +277,8 @@ def test_short_axes_that_take_two_moves(engine, arenas):
 def test_one_layout_under_other_tunings_and_alignments(engine, arenas):
     """Each has its own plan in the cache."""
     rng = np.random.default_rng(15)
-    layouts = strides_of(np.empty((320, 192), "u2").T), strides_of(np.empty((192, 320), "u2"))
-    plans = {check_copy(engine, rng, arenas, (192, 320), *layouts) for _ in range(80)}
+    layouts = strides_of(np.empty((320, 384), "u2").T), strides_of(np.empty((384, 320), "u2"))
+    plans = {check_copy(engine, rng, arenas, (384, 320), *layouts) for _ in range(80)}
     assert len(plans) >= 10
 
 

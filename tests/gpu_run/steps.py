@@ -54,7 +54,7 @@ def files_with_cuda_tests():
         is_marked = re.search(r"\bmark\.cuda\b", path.read_text(encoding="utf-8"))
         if is_marked and path.relative_to(tests).as_posix() not in _FOR_THE_TEST_DRIVER:
             found.append(path.parent if path.name == "conftest.py" else path)
-    return [str(path.relative_to(ROOT)) for path in found if path.parent not in found]
+    return [path.relative_to(ROOT).as_posix() for path in found if path.parent not in found]
 
 
 class Run:

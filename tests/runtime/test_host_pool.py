@@ -23,13 +23,14 @@ def test_a_loop_takes_no_page_faults():
 
 def test_the_pool_is_bounded_and_can_be_trimmed():
     run_python("""
-    import numpy as np, restride as rs
+    import sys, numpy as np, restride as rs
     from restride._core import _native
     MiB, cpu = 1 << 20, rs.Device("cpu")
     _native.set_pool_limit(20 * MiB)
     results = [rs.convert(np.zeros(n * MiB, "uint8")) for n in (4, 6, 8, 10, 30)]
     assert cpu.memory_stats().allocated == 58 * MiB
-    assert all(result.ctypes.data % (2 * MiB) == 0 for result in results)
+    page = 2 * MiB if sys.platform == "linux" else 4096  # only Linux has huge ones
+    assert all(result.ctypes.data % page == 0 for result in results)
     while results:
         del results[0]
     stats = cpu.memory_stats()
@@ -39,6 +40,7 @@ def test_the_pool_is_bounded_and_can_be_trimmed():
     """)
 
 
+@pytest.mark.linux
 def test_middling_results_lie_end_to_end_and_outlive_their_neighbours():
     run_python("""
     import numpy as np, restride as rs

@@ -410,6 +410,7 @@ def test_black_is_not_missing_in_ome_zarr():
 
 
 def test_one_length_of_chunks_stops_at_the_end_of_each_axis():
+    pytest.importorskip("zarr")
     np.save("in.npy", VOLUME[None, None])
     rs.convert_file("in.npy", "out.zarr", chunks=16, shards=64)
     array = zarr.open("out.zarr")

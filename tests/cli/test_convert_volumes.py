@@ -239,9 +239,11 @@ def test_nothing_is_added_to_a_read_only_file(command, monkeypatch):
     assert "scan.h5 is read-only" in command("convert in.npy scan.h5:new").refusal()
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("output", ["o.h5", "o.h5 --chunks 16", "o.tif", "o.zarr --chunks 32"])
 def test_a_librarys_failed_write_is_one_line(command, monkeypatch, output):
-    resource = pytest.importorskip("resource")
+    import resource
+
     for peer in ("h5py", "tifffile", "zarr", "tensorstore"):
         pytest.importorskip(peer)
     monkeypatch.setattr("restride._files.stores.zarr.WORTH_TENSORSTORE", 0)

@@ -12,6 +12,8 @@ from support.system import require_program, run_python
 import cuda_driver
 from cuda_driver.library import SOURCES, compile_into
 
+pytestmark = pytest.mark.linux
+
 RUN = str(SOURCES / "run")
 START = "from cuda.bindings import driver as cu; from cuda_driver import control\n"
 

@@ -259,7 +259,10 @@ def test_losses_are_counted_with_each_values_own_scale(temporary_files):
         lambda path: memoryview(np.load(path, mmap_mode="r")[:]),
     ],
 )
-def test_a_file_is_not_transposed_onto_itself(reopen):
+@pytest.mark.parametrize("lists_maps", [True, False])  # only Linux does
+def test_a_file_is_not_transposed_onto_itself(reopen, lists_maps, monkeypatch):
+    if not lists_maps:
+        monkeypatch.setattr("restride._files.stores.maps._MAPS", "absent")
     np.save("square.npy", square := MAPS[0, :, :32])
     dst = np.load("square.npy", mmap_mode="r+")
     with pytest.raises(ValueError, match="share their storage"):

@@ -72,6 +72,13 @@ class File:
         raise NotImplementedError
 
 
+class FileMap:
+    """The base of the arrays that show a file, which remembers what file that is."""
+
+    def __init__(self, pages: NDArray[np.uint8], status: os.stat_result) -> None:
+        self.pages, self.status, self.__array_interface__ = pages, status, pages.__array_interface__
+
+
 class InputFile(File):
     """A regular file, which closes at the end of a `with` block. `start` is its first bytes."""
 
@@ -106,7 +113,7 @@ class InputFile(File):
     def map(self) -> NDArray[np.uint8]:
         """All its bytes. A page that is written becomes a copy, so the file never changes."""
         with self.opened() as fd:
-            return _platform.map_private(fd, self.size)
+            return np.asarray(FileMap(_platform.map_private(fd, self.size), self.status))
 
     def check_unchanged(self) -> None:
         self._check(os.stat(self.name) if self.fd is None else os.fstat(self.fd))

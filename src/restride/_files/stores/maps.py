@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from restride._core._native import TensorBase
+from restride._files.file import FileMap
+
 _MAPS = "/proc/self/maps"
 
 
@@ -31,6 +34,8 @@ def place_in_file(array: NDArray[Any], *owners: Any) -> Place | None:
                 place = Place((device, inode), int(offset, 16) - start, access.endswith(b"s"))
                 return place if int(inode) else None
     for root in roots:
+        if isinstance(root, FileMap):
+            return Place((root.status.st_dev, root.status.st_ino), -root.pages.ctypes.data, False)
         if path := getattr(root, "filename", None):
             with suppress(OSError):  # it has been deleted
                 status = os.stat(path)
@@ -41,6 +46,8 @@ def place_in_file(array: NDArray[Any], *owners: Any) -> Place | None:
 
 def _root(x: Any) -> Any:
     while True:
+        if isinstance(x, TensorBase):
+            x = x._storage.owner
         base = x.obj if isinstance(x, memoryview) else getattr(x, "base", None)
         if base is None or isinstance(base, mmap.mmap):
             return x

@@ -6,7 +6,7 @@ import mmap
 
 import numpy as np
 import pytest
-from support.cells import PATTERNS, check_pattern
+from support.cells import PATTERNS, Pattern, Side, check_pattern
 from support.kernels import (
     KERNELS,
     Runner,
@@ -52,6 +52,12 @@ def test_random_layouts(runner, is_cpu):
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_every_sort_of_cell(runner, pattern):
     assert check_pattern(runner, np.random.default_rng(6), pattern, 12) != {"copy_elements"}
+
+
+@pytest.mark.parametrize("channels", [pytest.param(2, marks=pytest.mark.slow), 3])
+def test_planes_whose_gaps_are_as_wide_as_pixels(runner, channels):
+    pattern = Pattern(Side("u1"), Side("u1", "chw", step=channels), channels)
+    check_pattern(runner, np.random.default_rng(7), pattern)
 
 
 @pytest.mark.slow

@@ -142,7 +142,7 @@ def _pack_cell(program: Program, x: Axis, channel: Axis) -> Cell:
     return Cell(
         lanes,
         channels=channel.extent,
-        is_dst_planar=channel.extent > 1 and x.dst_stride == program.dst.size,
+        is_dst_planar=channel.extent > 1 and channel.dst_stride != program.dst.size,
         do_factors_vary_in_x=_has_factors(x),
     )
 

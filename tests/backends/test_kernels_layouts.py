@@ -61,6 +61,22 @@ def test_planes_whose_gaps_are_as_wide_as_pixels(runner, channels):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("seed", range(12))
+def test_random_sorts_of_cell(runner, seed):
+    """Other random layouts are too small for any kernel with cells."""
+    rng = np.random.default_rng(seed)
+
+    def side():
+        dtype, order = rng.choice(["u1", "f2", "f4"]), "".join(rng.permutation(list("hwc")))
+        backwards = "".join(axis for axis in "hwc" if rng.random() < 0.25)
+        step = int(rng.choice([1, 1, 2, 3]))
+        return Side(str(dtype), order, backwards, step, rng.choice([0, None]))
+
+    channels, is_ragged = int(rng.integers(1, 5)), rng.random() < 0.5
+    check_pattern(runner, rng, Pattern(side(), side(), channels, is_ragged))
+
+
+@pytest.mark.slow
 @either_device
 @pytest.mark.parametrize(
     ("origin", "target", "options"),

@@ -92,11 +92,7 @@ GUARDS = {
         busy_host_tensor=("if storage.pending is not None and", "if False and", WARM),
         staging_in_use=("target, None, loan)", "target, None, None)", WARM),
         warm_download=("event.wait()", "pass", WARM),
-        warm_after_default=(
-            "on_stream(native, external.follow_default, (context, queue))",
-            "pass",
-            STREAMS,
-        ),
+        warm_after_default=("external.follow_default(context, queue)", "pass", STREAMS),
         warm_overlap=("elif nearest < dst - src < farthest:", "elif False:", STREAMS),
         warm_keep_alive=(
             "(command, dst, src), None, None, kept",

@@ -11,6 +11,7 @@ from support.cuda import cuda_devices
 from support.gpu_library import Stream, current_context, on
 
 import restride as rs
+from restride._runtime.device import context_of
 
 pytestmark = pytest.mark.cuda
 
@@ -99,6 +100,23 @@ def test_copies_stay_in_order_when_the_current_stream_changes(library, general):
             third, second, non_blocking=True, casting="no" if general == "second" else "same_kind"
         )
         assert distinct(library, third) == {1}
+
+
+def test_copies_stay_in_order_when_a_stream_is_held_for_a_moment(library, monkeypatch):
+    backend, declines = context_of(rs.Device("cuda:0")).backend, []
+    on_stream = backend.on_stream
+    monkeypatch.setattr(
+        backend, "on_stream", lambda *x: declines.pop() if declines else on_stream(*x)
+    )
+    first, second, third = (library.full(0, 0) for _ in range(3))
+    warmed(lambda: copy(second, first))
+    with library.using(library.new_stream(0)):
+        library.fill(first, 1)
+        copy(second, first)
+    with library.using(library.new_stream(0)):
+        declines.append(None)  # as for a backlog, which another thread then drains
+        copy(third, second)
+        assert (declines, distinct(library, third)) == ([], {1})
 
 
 def test_synchronize_covers_a_convert(library):

@@ -296,6 +296,10 @@ def _as_its_operation(context: Context, framework: Framework, plan: Plan, copy: 
     shelves, stage = context.pinned.shelves, _stager(context, plan)
     own, acting, (saturate, rounding) = context.queue, context.acting, _options_of(copy)
 
+    def follow_default(queue: CommandQueue) -> bool:
+        external.follow_default(context, queue)
+        return True  # `on_stream` gives None where it declines
+
     def copyto(dst: Buffer, src: Any, stream: object, kept: object) -> Any:
         if stream is not None or (default_streams and default_queue()):
             return None
@@ -304,7 +308,8 @@ def _as_its_operation(context: Context, framework: Framework, plan: Plan, copy: 
         native = queue.native
         if own._flight or len(acting) > 1 or queue not in acting:
             acting.add(queue)
-            on_stream(native, external.follow_default, (context, queue))
+            if not on_stream(native, follow_default, (queue,)):
+                return None
         if is_upload:
             # More staging only if the stream is not capturing, which the pool could spoil.
             loan = borrow(shelves, stage) or on_stream(native, stage, ())

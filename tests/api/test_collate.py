@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import os
 import runpy
 from pathlib import Path
 
@@ -261,6 +262,34 @@ def test_a_workers_batch_is_made_in_shared_memory_and_arrives_there(kind):
         assert (array.tolist(), tensor.numpy().tolist()) == ([0, 1, 2], [1, 2])
 
 
+def keep_many_stacks(samples):
+    def stack(value, kind):
+        return rs.stack([np.full(2, value)], "f4" if value % 2 else None, kind=kind)
+
+    def refuse(size):
+        raise RuntimeError("unable to allocate shared memory")
+
+    before, kinds = len(os.listdir("/proc/self/fd")), [None, "numpy", "torch"]
+    kept = [stack(value, kinds[value % 3]) for value in range(150)]
+    opened = len(os.listdir("/proc/self/fd")) - before
+    are_right = [np.asarray(x).tolist() for x in kept] == [[[i, i]] for i in range(150)]
+    are_right &= [type(x) for x in kept] == [rs.Tensor, np.ndarray, torch.Tensor] * 50
+    kept.clear()
+    shares_again = is_in_shared_memory(stack(0, "torch"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.UntypedStorage, "_new_shared", refuse)
+        return opened, are_right, shares_again, stack(7, None)
+
+
+@pytest.mark.linux
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_worker_neither_runs_out_of_files_nor_needs_shared_memory():
+    loader = DataLoader([0], num_workers=1, collate_fn=keep_many_stacks)
+    ((opened, are_right, shares_again, unshared),) = loader
+    assert opened < 40
+    assert (are_right, shares_again, unshared.numpy().tolist()) == (True, True, [[7, 7]])
+
+
 @pytest.mark.slow
 def test_the_training_example_reaches_pytorchs_loss_and_would_notice_another(monkeypatch, capsys):
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples/training.py"))
@@ -284,3 +313,41 @@ def test_a_pad_may_be_rounded_but_not_overflow():
         np.testing.assert_equal(rs.stack(rows, kind="numpy", pad=pad)[1, 1], np.float16(pad))
     with pytest.raises(ValueError, match="which float16 cannot hold"):
         rs.stack(rows, pad=-1e9)
+    with pytest.raises(ValueError, match="which float4_e2m1fn cannot hold"):
+        rs.stack(rows, "float4_e2m1fn", pad=-100)
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_which_leaves_are_cast_does_not_depend_on_the_first_sample(step):
+    def stacked(values, *dtype, **options):
+        samples = [{"x": np.ones(2, "u1"), "y": y} for y in values[::step]]
+        return rs.stack(samples, *dtype, kind="numpy", pad=0, **options)["y"][::step].tolist()
+
+    assert stacked([[], [8]], "f4", scale=0.5) == [[0], [8]]
+    assert stacked([np.array([]), np.array([8])], "f4", scale=0.5) == [[0], [8]]
+    assert stacked([[1], [0.5]], "f4", scale=0.5) == [[0.5], [0.25]]
+    assert stacked([1, 0.5], "i4") == [1, 0.5]
+
+
+def test_numbers_for_jax_are_cast_once():
+    assert rs.stack([2.0**24 + 1], "int32", kind="jax").tolist() == [2**24 + 1]
+
+
+def test_a_list_that_only_starts_with_a_number_is_a_container():
+    for label, rest in [
+        rs.stack([[1, "a"], [2, "b"]], kind="torch"),
+        rs.stack([[1, torch.ones(3)], [2, torch.ones(3)]], kind="torch"),
+    ]:
+        assert (label.tolist(), len(rest)) == ([1, 2], 2)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_shape_is_a_tuple_of_numbers(count):
+    samples = [{"size": torch.Size([4, 5])}] * count
+    found = rs.stack(samples, kind="torch")["size"]
+    assert [x.tolist() for x in found] == [x.tolist() for x in default_collate(samples)["size"]]
+
+
+@pytest.mark.parametrize("pair", [([1], np.array([3])), (range(2), np.arange(2))])
+def test_without_a_kind_a_list_beside_an_array_is_one_array(pair):
+    assert_same_values(rs.stack([pair] * 2).numpy(), np.array([pair] * 2))

@@ -33,8 +33,9 @@ def is_leaf(node: Any) -> bool:
         return False
     if type(node) is list:
         for _ in range(64):  # it may hold itself
-            if not node or type(node := node[0]) is not list:
-                return not node if type(node) is list else _is_number(node)
+            if not node or type(node[0]) is not list:
+                return set(map(type, node)) <= _PLAIN_NUMBERS or all(map(_is_number, node))
+            node = node[0]
     return open_node(node) is None
 
 

@@ -22,6 +22,7 @@ from restride._interop.frameworks import dynamo
 from restride._interop.frameworks.pytorch import is_in_worker
 from restride._interop.frameworks.registry import Kind, check_kind
 from restride._interop.readers import read
+from restride._interop.request import ArrayOrTensor
 from restride._runtime.device import DeviceLike, usable_device
 from restride._runtime.stream import Stream, blocks_on_host
 from restride._tensor import Tensor
@@ -217,10 +218,10 @@ def _is_one_array(sample: Any, dtype: Any) -> bool:
     if not isinstance(sample, list | tuple):
         return False
     leaves = [leaf for _, leaf in flatten(sample, "stack", _open_sequence)[0]]
-    shapes = {tuple(getattr(leaf, "shape", ())) for leaf in leaves}
+    parts = [part for part in sample if hasattr(part, "shape") or np.isscalar(part)]
     if any((leaf is None and dtype is None) or not is_leaf(leaf) for leaf in leaves):
         return False
-    if len(shapes) > 1 and len(leaves) == len(sample):  # as an image and its label
+    if len({tuple(getattr(part, "shape", ())) for part in parts}) > 1:  # as an image and its label
         return False
     try:
         read(sample, request_for((), 0))
@@ -231,6 +232,19 @@ def _is_one_array(sample: Any, dtype: Any) -> bool:
 
 def _open_sequence(node: Any) -> Any:
     return open_node(node) if isinstance(node, list | tuple) else None
+
+
+def _example_of(column: Column) -> ArrayOrTensor:
+    """An item with the column's sort of dtype. An empty one has none; 0 beside 0.5 is a float."""
+    path, items, holds = column
+    if holds == "numbers":
+        numbers: Any = read(list(items), request_for(path, 0))
+        return numbers[0, ...]  # type: ignore[no-any-return]
+    found = (read(item, request_for(path, index)) for index, item in enumerate(items))
+    if (first := next(found)).nbytes and type(items[0]) is not list:
+        return first
+    filled = [item for item in (first, *found) if item.nbytes] or [first]
+    return next((item for item in filled if is_float(item.dtype)), filled[0])
 
 
 def _with_options(columns: list[Column], options: Options) -> list[tuple[Column, Options]]:
@@ -247,7 +261,7 @@ def _with_options(columns: list[Column], options: Options) -> list[tuple[Column,
     def options_for(column: Column) -> Options:
         if column.holds == "other":
             return Options()
-        first = read(column.items[0], request_for(column.path, 0))
+        first = _example_of(column)
         if rank not in (None, first.ndim):
             return Options()
         is_integer, is_measured = first.dtype.kind in "iu", is_float(first.dtype)

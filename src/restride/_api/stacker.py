@@ -17,14 +17,14 @@ from restride._copy.description import Call, Copy, as_operand, device_of, read_c
 from restride._copy.export import hand_over
 from restride._copy.run import with_queue
 from restride._copy.single import copy_into, needs_numpy, new_copy
-from restride._core._native import TensorBase, stack_if_plain, to_if_plain
+from restride._core._native import TensorBase, empty, stack_if_plain, to_if_plain
 from restride._core.cast import NO_CAST, Cast
 from restride._core.dtypes import DType, is_engine_dtype
 from restride._core.layout import Shape, normalize_axes
 from restride._core.tree import LEAF_ERRORS, Path, name_leaf, naming_leaf, spelled
 from restride._core.views import MOST_AXES, part_of, transposed
 from restride._interop.frameworks.adapter import Framework
-from restride._interop.frameworks.registry import NUMPY, check_kind, framework_of
+from restride._interop.frameworks.registry import NUMPY, check_kind, framework_named, framework_of
 from restride._interop.labels import placed
 from restride._interop.protocols.dlpack import in_native_order
 from restride._interop.readers import read_for
@@ -98,7 +98,8 @@ class Stacker(NamedTuple):
         if holds == "other":
             return None if all(item is None for item in items) else list(items)
         if holds == "numbers":
-            numbers = self.framework.narrowed(_read_numbers(items, path, 0))
+            numbers = _read_numbers(items, path, 0)
+            numbers = numbers if options.dtype is not None else self.framework.narrowed(numbers)
             if self.is_plain and all(map(operator.is_, options, Options())):
                 return numbers
             items = [numbers[index, ...] for index in range(len(numbers))]
@@ -199,10 +200,12 @@ class Stacker(NamedTuple):
 def allocate_shared(
     kind: str | None, layouts: list[tuple[Shape, DType]]
 ) -> tuple[list[Any], list[Any]]:
-    """NumPy arrays in one block of shared memory, and the same as `kind`."""
+    """NumPy arrays, in one block of shared memory if there is one, and the same as `kind`."""
     from restride._interop.frameworks import pytorch_workers
 
-    block = pytorch_workers.SharedBlock(layouts)
+    if (block := pytorch_workers.new_block(layouts)) is None:
+        arrays = [empty(shape, dtype, ()) for shape, dtype in layouts]
+        return arrays, [framework_named(kind).wrap_new(array, "stack") for array in arrays]
     if kind == "torch":
         return block.arrays, block.as_torch()
     pytorch_workers.send_by_reference(Tensor)
@@ -248,9 +251,10 @@ def _padding(pad: Any, dtype: DType) -> Any:
             value = np.asarray(pad).astype(dtype)
             found = complex(value.astype(complex))
             is_rounded = is_float(dtype) or dtype.kind == "c"
-            both_finite = np.isfinite(found) and np.isfinite(complex(pad))
+            # A float with neither infinity nor NaN clamps what is beyond its range.
+            is_near = np.isfinite(found) and abs(complex(pad)) < 2 * max(abs(found), 1)
             both_nan = np.isnan(found) and pad != pad
-            if value.item() == pad or (is_rounded and (both_finite or both_nan)):
+            if value.item() == pad or (is_rounded and (is_near or both_nan)):
                 return value
         except (TypeError, ValueError, OverflowError):
             pass

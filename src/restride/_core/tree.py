@@ -190,6 +190,8 @@ def _sequence_like(model: Any, parts: list[Any]) -> Any:
         return result
     if all(part is old for part, old in zip(parts, model, strict=True)):
         return model
+    if (type(model).__module__, type(model).__name__) == ("torch", "Size"):  # it holds only ints
+        return tuple(parts)
     return getattr(type(model), "_make", type(model))(parts)
 
 

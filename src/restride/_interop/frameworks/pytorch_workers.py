@@ -2,6 +2,7 @@
 
 import functools
 import math
+import weakref
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -15,6 +16,20 @@ from restride._core.dtypes import DType
 from restride._core.layout import Shape
 
 _ALIGNMENT = 64
+# Each block holds a file open. A batch leaves the worker at once, but a dataset may keep thousands
+# of its own stacks, in a cache or to shuffle them.
+_MOST_BLOCKS = 32
+
+_storages: list["weakref.ref[Any]"] = []  # of the blocks that may still be alive here
+
+
+def new_block(layouts: list[tuple[Shape, DType]]) -> "SharedBlock | None":
+    """None if this worker holds too many, or shared memory is full, as in a small container."""
+    _storages[:] = [storage for storage in _storages if storage() is not None]
+    try:
+        return SharedBlock(layouts) if len(_storages) < _MOST_BLOCKS else None
+    except RuntimeError:
+        return None
 
 
 class SharedBlock:
@@ -26,6 +41,7 @@ class SharedBlock:
         for size in sizes:
             starts.append(starts[-1] + size + -size % _ALIGNMENT)
         storage = torch.UntypedStorage._new_shared(max(starts[-1], 1))
+        _storages.append(weakref.ref(storage))
         _platform.populate_pages(storage.data_ptr(), starts[-1])
         self._storage, self._starts, memory = storage, starts, np.asarray(_Memory(storage))
         self.arrays: list[NDArray[Any]] = [

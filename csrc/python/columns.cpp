@@ -32,6 +32,11 @@ Scalar scalar_of(const arrow::Schema& field) {
   return found == kFormats.npos ? Scalar::Bytes : Scalar(found);
 }
 
+bool is_integer(Scalar scalar) {
+  return (scalar > Scalar::Bool && scalar < Scalar::Float32) || scalar == Scalar::Int4 ||
+         scalar == Scalar::Uint4;
+}
+
 // It never changes once it has been read.
 class Columns {
  public:
@@ -73,6 +78,8 @@ class Columns {
         !read_options(args[5], args[6], options)) {
       return false;
     }
+    // Integers that stand beside floats are clamped as those are, and do not wrap.
+    options.saturate |= common.type.scalar >= Scalar::Float32 && is_integer(dst.type.scalar);
     SmallVector<Axis> axes;
     start_axes(dst, axes);
     const Span written = dst.count() ? span_of(dst) : Span{};

@@ -65,6 +65,8 @@ def make(request):
 
 
 def by_column(columns, dtype, **options):
+    if np.result_type(*columns.values()).kind == "f" and np.dtype(dtype).kind in "iu":
+        options["saturate"] = True  # integers beside floats are clamped
     cast = [expected_cast(x, np.dtype(dtype), **options) for x in columns.values()]
     return np.stack(cast, 1)
 
@@ -95,6 +97,24 @@ def test_each_column_is_cast_once_into_any_layout(make):
         rs.copyto(room[::-2, 1:], table, casting="unsafe", **options)
         assert_same_values(room[::-2, 1:], wanted)
         assert (room[::2].any(), room[:, 0].any()) == (False, False)
+
+
+def test_integers_beside_floats_are_clamped_and_others_wrap(make):
+    counts = {"count": np.array([300, -5])}
+    table = make(counts | {"size": np.array([0.5, 300])})
+    for cast in CASTS.keys() - {"scaled"}:
+        assert CASTS[cast](table, "u1").ravel().tolist() == [255, 0, 0, 255]
+    assert rs.convert(table, "int4")[:, 0].tolist() == [7, -5]
+    assert rs.convert(make(counts | {"flag": np.ones(2, bool)}), "u1")[:, 0].tolist() == [44, 251]
+    assert rs.convert(make(MIXED), "i8")[0, 0] == MIXED["count"][0]
+
+
+def test_a_column_broadcasts_as_an_array_would():
+    for dst, src in [(np.zeros((2, 1)), pa.array([1, 2])), (np.zeros(2), pa.table({"a": [1, 2]}))]:
+        with pytest.raises(ValueError, match="must broadcast"):
+            rs.copyto(dst, src)
+    rs.copyto(dst := np.zeros((2, 2)), pa.array([1, 2]))
+    assert dst.tolist() == [[1, 2], [1, 2]]
 
 
 def test_factors_apply_to_the_common_dtype(make):
@@ -231,6 +251,7 @@ CASTS = {
     "stack": lambda x, dtype: rs.stack([x], dtype).numpy(),
     "stack, in lists": lambda x, dtype: rs.stack([[x]], dtype).numpy(),
     "rearrange": lambda x, dtype: rs.rearrange(x, "... -> (...)", dtype),
+    "rearrange, a list": lambda x, dtype: rs.rearrange([x], "... -> (...)", dtype),
     "to": lambda x, dtype: rs.to(x, dtype=dtype).numpy(),
     "copyto": lambda x, dtype: filled(x, dtype, lambda *pair: rs.copyto(*pair, casting="unsafe")),
     "copy_chunked": lambda x, dtype: filled(x, dtype, rs.copy_chunked),
@@ -252,6 +273,51 @@ def test_a_polars_null_becomes_nan_or_is_refused(cast):
             with pytest.raises(ValueError, match=f"has nulls, which {dtype} cannot hold"):
                 cast(x, dtype)
     assert cast(series[0][:1], "int32").ravel().tolist() == [1]
+
+
+def copied_into(copy):
+    def scaled(x, dtype, **factor):
+        copy(dst := np.zeros(x.shape, dtype), x, **factor)
+        return dst
+
+    return scaled
+
+
+def in_dask(x, dtype, **factor):
+    return rs.convert(pytest.importorskip("dask.array").from_array(x), dtype, **factor).compute()
+
+
+def with_gradient(x, dtype, **factor):
+    return rs.convert(torch.ones(x.shape, requires_grad=True), dtype, **factor).detach()
+
+
+@pytest.mark.parametrize(
+    "scaled",
+    [
+        rs.convert,
+        lambda x, dtype, **factor: rs.convert(x.astype(dtype), **factor),
+        lambda x, dtype, **factor: rs.view(x).to(None, dtype, **factor),
+        lambda x, dtype, **factor: rs.stack([x], dtype, **factor),
+        lambda x, dtype, **factor: rs.rearrange(x, "a b -> a b", dtype, **factor),
+        copied_into(rs.copyto),
+        copied_into(lambda dst, src, **factor: rs.copyto([dst], [src], **factor)),
+        copied_into(rs.copy_chunked),
+        in_dask,
+        with_gradient,
+    ],
+)
+def test_a_null_in_a_factor_becomes_nan_or_is_refused(scaled):
+    x, series = np.ones((1, 2), "i1"), pl.Series([2, None])
+    frame = pl.DataFrame({"a": [2.0], "b": series[1:]})
+    for factor in [series, frame, *[[series]] * (scaled is not with_gradient)]:
+        for name, first in (("scale", 2), ("shift", 3)):
+            found = np.asarray(scaled(x, "f4", **{name: factor}))
+            np.testing.assert_array_equal(found.ravel(), [first, np.nan])
+            with pytest.raises(ValueError, match=rf"{name}\S* has nulls, which int32 cannot hold"):
+                scaled(x, "i4", **{name: factor})
+    with pytest.raises(ValueError, match="scale has nulls"):
+        scaled(x, "f4", scale=pa.array([2, None]))
+    assert np.asarray(scaled(x, "i4", scale=series.fill_null(3))).ravel().tolist() == [2, 3]
 
 
 def test_polars_nulls_in_long_columns_and_in_others_than_numbers():
@@ -350,3 +416,16 @@ def test_a_series_scales_the_axis_whose_labels_it_has():
     assert_same_values(rs.convert(frame, scale=pd.Series([2, 3])), frame.to_numpy() * [2, 3])
     with pytest.raises(ValueError, match="other labels along 'columns'"):
         rs.convert(frame, scale=pd.Series({"a": 1, "c": 2}))
+
+
+def test_factors_beside_a_multiindex_and_in_one_row():
+    rows = pd.MultiIndex.from_tuples([(1, "x"), (2, "y")])
+    frame = pd.DataFrame([[1, 2], [3, 4]], rows, ["a", "b"])
+    for scale, wanted in [
+        (pd.Series({"b": 10, "a": 1}), [1, 10]),
+        (pd.Series({"p": 10, "q": 1}), [10, 1]),
+        (pd.Series([10, 1], rows[::-1]), [[1], [10]]),
+        (frame.agg(["max"])[["b", "a"]], [3, 4]),
+        (frame[["b"]][::-1], [[2], [4]]),
+    ]:
+        assert_same_values(rs.convert(frame, scale=scale), frame.to_numpy() * wanted)

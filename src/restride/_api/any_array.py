@@ -48,6 +48,7 @@ def convert(unwatched: Callable[..., Any], x: Any, *arguments: Any) -> Any:
         result = tables.convert(x, *arguments)
         return convert_now(x, *arguments) if result is None else result
     if framework.is_watched(x):
+        _check_foreign_factors(x, *arguments)
         return framework.convert_watched(unwatched, x, *arguments)
     is_in_c_order = type(order := arguments[2]) is str and order == "C"
     view = framework.native_view(x) if is_in_c_order and not framework.is_made_natively else None
@@ -55,6 +56,16 @@ def convert(unwatched: Callable[..., Any], x: Any, *arguments: Any) -> Any:
         framework.check_dtype(result.dtype, "convert")
         return framework.wrap_new(result, "convert", x)
     return convert_now(x, *arguments)
+
+
+def _check_foreign_factors(
+    x: Any, dtype: Any, axes: Any, order: Any, scale: Any, shift: Any, *_: Any
+) -> None:
+    """A framework's own operations would take their values, and drop their nulls and masks."""
+    for name, factor in (("scale", scale), ("shift", shift)):
+        if hasattr(factor, "__array__") and framework_of(factor) is NUMPY:
+            cast = read_cast("convert", x.dtype if dtype is None else dtype, **{name: factor})
+            cast.check_nulls(cast.target_for(x.dtype), "convert")
 
 
 def convert_now(

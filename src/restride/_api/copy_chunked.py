@@ -117,7 +117,9 @@ def copy_chunked(
 
     # Private copies, since a factor may be a part of dst.
     named = {"scale": scale, "shift": shift}.items()
-    scale, shift = (v if v is None else whole_factor(v, n, target.shape, _NAME) for n, v in named)
+    scale, shift = (
+        v if v is None else whole_factor(v, n, target.shape, target.dtype, _NAME) for n, v in named
+    )
     cast = read_cast(_NAME, None, scale, shift, saturate, rounding)
     result_dtype(source.name, source.dtype, target.dtype, cast)
     cast = cast.fitted(source.dtype, target.dtype, target.shape, _NAME)

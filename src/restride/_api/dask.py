@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from restride._api.factors import whole_factor
+from restride._core.dtypes import DType
 from restride._core.layout import Order, Shape, normalize_axes
 
 
@@ -37,7 +38,7 @@ def convert(
     chunks = tuple(x.chunks[axis] for axis in axes)
     operands: list[Any] = []
     for name, value in given.items():
-        factor = _in_blocks(value, name, chunks)
+        factor = _in_blocks(value, name, chunks, meta.dtype)
         operands += [factor, axes if isinstance(factor, da.Array) else None]
     return da.blockwise(
         functools.partial(
@@ -64,7 +65,7 @@ def _convert_block(
     return convert_array(x, **dict(zip(names, factors, strict=True)))
 
 
-def _in_blocks(value: Any, name: str, chunks: tuple[Shape, ...]) -> Any:
+def _in_blocks(value: Any, name: str, chunks: tuple[Shape, ...], target: DType) -> Any:
     """One number, or a Dask array that is cut as the result is, on the axes where it varies."""
     import dask.array as da
 
@@ -78,9 +79,10 @@ def _in_blocks(value: Any, name: str, chunks: tuple[Shape, ...]) -> Any:
         )
     cuts = tuple((1,) if n == 1 else cut for n, cut in zip(lengths, chunks, strict=False))
     if isinstance(value, da.Array):
-        whole_factor(np.broadcast_to(np.ones((), value.dtype), value.shape), name, shape, "convert")
+        stand_in = np.broadcast_to(np.ones((), value.dtype), value.shape)
+        whole_factor(stand_in, name, shape, target, "convert")
         return value[(None,) * (len(shape) - value.ndim)].rechunk(cuts)
-    factor = whole_factor(value, name, shape, "convert")
+    factor = whole_factor(value, name, shape, target, "convert")
     if factor.size == 1:
         return factor.reshape(())[()]
     cuts = tuple((1,) if n == 1 else cut for n, cut in zip(factor.shape, cuts, strict=True))

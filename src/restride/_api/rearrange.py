@@ -18,7 +18,7 @@ from restride._core.cast import Rounding
 from restride._core.layout import Shape
 from restride._core.views import MOST_AXES, relaid, reshaped, transposed
 from restride._interop.frameworks import dynamo
-from restride._interop.frameworks.registry import framework_of
+from restride._interop.frameworks.registry import NUMPY, framework_of, table_adapter_of
 from restride._interop.labels import check_unlabelled
 from restride._interop.readers import is_array, read_for
 from restride._interop.request import Request
@@ -122,7 +122,9 @@ def rearrange(
         if any(map(_is_watched, x)) if is_list else (framework := framework_of(x)).is_watched(x):
             options = {"scale": scale, "shift": shift, "saturate": saturate, "rounding": rounding}
             return convert(_by_einops(x, pattern, lengths), dtype, **options)
-        if is_list:
+        if is_list and any(map(table_adapter_of, set(map(type, x)))):
+            framework = NUMPY  # they are read below, where the cast that their nulls meet is known
+        elif is_list:
             x = stack(x, kind=(framework := framework_of(x[0])).kind)  # type: ignore[call-overload]
         view = framework.native_view(x)
     if view is not None and type(scale) in _NUMBERS and type(shift) in _NUMBERS:

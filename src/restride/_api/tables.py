@@ -54,6 +54,8 @@ def copyto(dst: Any, src: Any, casting: str, *cast: Any) -> bool:
     is_plain = type(dst) is np.ndarray or framework_of(dst).kind == "torch"
     if not is_plain or type(table := adapter.open(src, _SRC)) is not Table:
         return False
+    if dst.shape != table.shape:  # it may broadcast
+        return False
     dtype = dst.dtype if type(dst) is np.ndarray else read(dst, _DST).dtype
     table.check(dtype, _SRC, casting)
     return fill_from_columns(table.columns, dst, False, table.dtype, *cast)

@@ -68,14 +68,18 @@ def read_cast(
     dtype = None if dtype is None else as_dtype(dtype, operation)
     if scale is None and shift is None:
         return Cast(dtype, options)
-    factors = read_factor(scale, "scale", operation), read_factor(shift, "shift", operation)
-    return Cast(dtype, options, factors)
+    nulls: list[str] = []
+    factors = (
+        _read_factor(scale, "scale", operation, nulls),
+        _read_factor(shift, "shift", operation, nulls),
+    )
+    return Cast(dtype, options, factors, False, nulls[0] if nulls else "")
 
 
-def read_factor(value: Any, name: str, operation: str) -> TensorBase:
+def _read_factor(value: Any, name: str, operation: str, nulls: list[str]) -> TensorBase:
     value = NEUTRAL[name] if value is None else value
     if not isinstance(value, int | float | str):
-        value = read(value, Request(operation, name, is_source=True, may_copy=True))
+        value = read(value, Request(operation, name, is_source=True, may_copy=True, nulls=nulls))
     return as_operand(value if isinstance(value, TensorBase) else as_array(value, name, operation))
 
 

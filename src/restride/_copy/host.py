@@ -23,7 +23,7 @@ _ROUND_PARTS = 4096  # so that the views of many small arrays do not all exist a
 def move(copy: Copy) -> None:
     """The caller has waited for the memory, and has ruled out an overlap."""
     dst, src = unguarded_ndarray(copy.dst), unguarded_ndarray(copy.src)
-    dtype, (_, options, factors, _) = dst.dtype, copy.cast
+    dtype, (_, options, factors, *_) = dst.dtype, copy.cast
     if factors:
         _native.copy_scaled(dst, src, *options, *map(unguarded_ndarray, factors))
     elif is_engine_dtype(dtype) or (not dtype.hasobject and (copy.is_new or is_plain(dtype))):

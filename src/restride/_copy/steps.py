@@ -151,7 +151,7 @@ def _outlast(queue: CommandQueue, event: Event) -> None:
 
 
 def launch_arguments(queue: Any, copy: Copy) -> tuple[Any, ...]:
-    dst, src, (_, options, factors, _), _ = copy
+    dst, src, (_, options, factors, *_), _ = copy
     is_by_value = bool(factors) and factors[0]._storage.is_host
     operands = (dst, src) if is_by_value else (dst, src, *factors)
     placements = [(x.dtype, x.strides, x._offset % BUFFER_ALIGNMENT) for x in operands]

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 import numpy as np
 
 from restride._core._native import TensorBase
-from restride._core.dtypes import DType, is_engine_dtype, may_be_infinite
+from restride._core.dtypes import DType, check_holds_nulls, is_engine_dtype, may_be_infinite
 from restride._core.factors import fitted_factor, working_dtype
 from restride._core.layout import Shape
 from restride._core.views import part_of, relaid, transposed
@@ -27,6 +27,7 @@ class Cast(NamedTuple):
     options: CastOptions = CastOptions()
     factors: tuple[TensorBase, ...] = ()  # scale and shift, on any devices
     is_table: bool = False  # they lie in one private array, in the working dtype
+    null: str = ""  # the name of a factor whose nulls became NaN, if any
 
     def target_for(self, source: DType) -> DType:
         return source if self.dtype is None else self.dtype
@@ -39,8 +40,13 @@ class Cast(NamedTuple):
         if not self.factors:
             return self
         working_dtype(source, target, operation)
+        self.check_nulls(target, operation)
         named = zip(self.factors, ("scale", "shift"), strict=True)
         return self._replace(factors=tuple(fitted_factor(*f, shape, operation) for f in named))
+
+    def check_nulls(self, target: DType, operation: str) -> None:
+        if self.null:
+            check_holds_nulls(target, f"{operation}: {self.null}")
 
     @property
     def is_uniform(self) -> bool:

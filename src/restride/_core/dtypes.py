@@ -1,5 +1,6 @@
 """Which dtypes the engine knows, and how users may name them."""
 
+import functools
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -70,6 +71,23 @@ def may_be_infinite(dtype: DType) -> bool:
         return False
     with np.errstate(invalid="ignore"):
         return bool(np.isinf(np.array(np.inf).astype(dtype.base).astype(complex)))
+
+
+def check_holds_nulls(dtype: DType, subject: object) -> None:
+    """For a library that turns a null into NaN, NaT or None."""
+    if not _has_missing_value(dtype):
+        raise ValueError(
+            f"{subject} has nulls, which {dtype} cannot hold; call fill_null(value) or "
+            "drop_nulls() first, or convert to float32, where they become NaN"
+        )
+
+
+@functools.lru_cache(64)
+def _has_missing_value(dtype: DType) -> bool:
+    if not is_engine_dtype(dtype):
+        return dtype.kind in "OmMfc"
+    with np.errstate(invalid="ignore"):
+        return bool(np.isnan(np.array(np.nan).astype(dtype).astype(complex)))
 
 
 def as_dtype(spec: Any, operation: str) -> DType:

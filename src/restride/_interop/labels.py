@@ -72,10 +72,11 @@ def _by_name(factor: Any, labels: Labels, request: Request) -> Any:
     own = _labels_of(factor)
     if _library_of(factor) == "pandas":
         own = {name: None if _is_unnamed(index) else index for name, index in own.items()}
-        if len(own) == 1:
-            own = _name_series(own["index"], labels)
-            if not own:
-                return factor
+        if len(own) == 2:  # one row or column, as `agg(["max"])` gives, is for all of them
+            lengths = zip(own.items(), factor.shape, strict=True)
+            own = {name: None if length == 1 else index for (name, index), length in lengths}
+        elif not (own := _name_series(own["index"], labels)):
+            return factor
     cure = f"make the two agree, or pass {request.name}.values to broadcast it by position"
     values: Any = read(factor, request)
     for axis, (name, index) in enumerate(own.items()):
@@ -104,5 +105,10 @@ def _name_series(index: Any, labels: Labels) -> Labels:
         [] if index is None else [n for n in labels if labels[n] is not None]
     )
     matches = [name for name in reversed(names) if index.equals(labels[name])]
-    matches = matches or [name for name in reversed(names) if labels[name].isin(index).any()]
+    matches = matches or [name for name in reversed(names) if _share_labels(labels[name], index)]
     return {matches[0]: index} if matches else {}
+
+
+def _share_labels(index: Any, other: Any) -> bool:
+    """`isin` raises if only one of them is a MultiIndex."""
+    return bool(index.nlevels == other.nlevels and index.isin(other).any())

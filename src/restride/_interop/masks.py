@@ -1,12 +1,11 @@
 """Missing values that an array marks apart from its values, where `__array__` would lose them."""
 
-import functools
 import sys
 from typing import Any
 
 import numpy as np
 
-from restride._core.dtypes import DType, is_engine_dtype
+from restride._core.dtypes import DType, check_holds_nulls
 from restride._interop.request import Request
 
 
@@ -42,17 +41,8 @@ def _has_true(flags: Any) -> bool:
 
 
 def check_nulls_survive(request: Request, dtype: DType | None) -> None:
-    """For a library that turns a null into NaN, NaT or None. No `dtype` means no cast."""
-    if dtype is not None and not _has_missing_value(dtype):
-        raise ValueError(
-            f"{request} has nulls, which {dtype} cannot hold; call fill_null(value) or "
-            "drop_nulls() first, or convert to float32, where they become NaN"
-        )
-
-
-@functools.lru_cache(64)
-def _has_missing_value(dtype: DType) -> bool:
-    if not is_engine_dtype(dtype):
-        return dtype.kind in "OmMfc"
-    with np.errstate(invalid="ignore"):
-        return bool(np.isnan(np.array(np.nan).astype(dtype).astype(complex)))
+    """For an array with nulls that become NaN, NaT or None. No `dtype` means no cast."""
+    if request.nulls is not None:
+        request.nulls.append(request.name)
+    if dtype is not None:
+        check_holds_nulls(dtype, request)

@@ -21,6 +21,7 @@ class Request(NamedTuple):
     may_copy: bool = False  # the array's own library may make a copy for us
     cast: Cast | None = None  # what follows, which a table's copy can do column by column
     casting: str = "unsafe"
+    nulls: list[str] | None = None  # collects the names of those parts whose nulls became NaN
 
     def __str__(self) -> str:
         return f"{self.operation}: {self.name}"

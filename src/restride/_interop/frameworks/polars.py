@@ -22,11 +22,12 @@ class Polars(TableAdapter):
         return f"{request.name}[{x.columns[position]!r}]" if _is_frame(x) else request.name
 
     def read_whole(self, x: Any, request: Request) -> NDArray[Any]:
-        if request.cast is not None and request.cast.dtype is not None:
+        dtype = request.cast.dtype if request.cast else None
+        if dtype is not None or request.nulls is not None:
             for position, column in enumerate(x.get_columns() if _is_frame(x) else [x]):
                 if _has_null(column):
                     in_column = request._replace(name=self.name_null(x, position, request))
-                    masks.check_nulls_survive(in_column, request.cast.dtype)
+                    masks.check_nulls_survive(in_column, dtype)
         try:
             return ndarray.read_values(x, request)
         except RuntimeError:  # in place of the ValueError that NumPy asks for

@@ -37,8 +37,9 @@ def place_in_file(array: NDArray[Any], *owners: Any) -> Place | None:
         if isinstance(root, FileMap):
             return Place((root.status.st_dev, root.status.st_ino), -root.pages.ctypes.data, False)
         if path := getattr(root, "filename", None):
-            with suppress(OSError):  # it has been deleted
-                status = os.stat(path)
+            # It may have been deleted. By name, Windows may give no identity for an open file.
+            with suppress(OSError), open(path, "rb") as file:
+                status = os.fstat(file.fileno())
                 shift = root.offset - np.asarray(root).ctypes.data
                 return Place((status.st_dev, status.st_ino), shift, root.mode != "c")
     return None

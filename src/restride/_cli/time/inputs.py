@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from restride._cli.terminal import CommandError
+from restride._core.dtypes import SHORT_NAMES
 from restride._core.layout import Shape
 from restride._runtime.limits import memory_limit
 
 # With the number of axes that each needs.
 MEMORY_FORMATS = {"contiguous": None, "channels_last": 4, "channels_last_3d": 5}
 _BRACKETS = r"\[([^][]*)\]|\(([^()]*)\)"
-_SHORT_TYPES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 _T = TypeVar("_T")
 
@@ -41,7 +41,7 @@ def parse_dtypes(torch: Any, flags: Sequence[str]) -> list[Any]:
     dtypes = []
     for text in _split(flags, "[;,]"):
         name = text.lower().removeprefix("torch.").removesuffix("_t")
-        dtypes.append(vars(torch).get(_SHORT_TYPES.get(name, name)))
+        dtypes.append(vars(torch).get(SHORT_NAMES.get(name, name)))
         if not isinstance(dtypes[-1], torch.dtype):
             raise CommandError(
                 f"--input-type has {text!r}, which is no PyTorch dtype; use a name such as "

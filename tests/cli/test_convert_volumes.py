@@ -283,7 +283,7 @@ def test_a_name_that_gives_no_format_gets_a_note(command):
 
 @pytest.mark.parametrize(
     ("flags", "cure"),
-    [("--chunks -1,4,4", "--chunks=VALUE"), ("--quantise fp8", "see `restride convert --help`")],
+    [("--shift -inf", "--shift=VALUE"), ("--quantise fp8", "see `restride convert --help`")],
 )
 def test_a_mistyped_flag_gets_its_own_cure(command, flags, cure):
     assert cure in command(f"convert in.npy o.zarr {flags}").refusal(status=2)

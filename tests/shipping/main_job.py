@@ -48,5 +48,5 @@ if TYPE_CHECKING:
     assert_type(tensor.shape, tuple[int, ...])  # from the extension module's stub
     assert_type(tensor.to("cpu").device, rs.Device)
     assert_type(plan.height, int)
-    rs.convert(frames, rounding="up")  # type: ignore[arg-type]
+    rs.convert(frames, rounding="up")  # type: ignore[call-overload]
     rs.no_such_name()  # type: ignore[attr-defined]

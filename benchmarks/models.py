@@ -188,6 +188,8 @@ def measure(*words: object, target: Path | str = "") -> dict[str, float]:
 def compare(
     label: str, ours: list[object], theirs: list[object], rounds: int, target: Path
 ) -> None:
+    # Untimed, so that each side finds an output of this size to delete, and reuses its pages.
+    measure("restride", *ours, target=target)
     runs = [
         [measure(*line, target=target) for line in (["restride", *ours], theirs)]
         for _ in range(rounds)

@@ -189,7 +189,7 @@ def main() -> None:
         verdict = "" if mine <= most * other else f"MISSED {most:g}"
         figures = f"{mine * 1e3:.3g} | {other * 1e3:.3g} | {mine / other:.2f} | {median:.2f}"
         print(f"| {name} | {figures} | {verdict} |", flush=True)
-    sys.exit(has_missed)
+    sys.exit(bool(has_missed))
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ void move_block(char* dst, const char* src, const Block& block) {
                       Size left = inner.count;
                       for (; move.kIsShort && left >= 4;
                            left -= 4, to += 4 * inner.dst, from += 4 * inner.src) {
+                        to = opaque(to), from = opaque(from);
                         RESTRIDE_UNROLL
                         for (Size i = 0; i < 4; ++i) move(to + i * inner.dst, from + i * inner.src);
                       }

@@ -30,7 +30,7 @@ constexpr void add_machine_cast(CastKernels& kernels) {
   constexpr bool kCanWrap = std::is_integral_v<From> && std::is_integral_v<To>;
   CastKernel& wrapping = kernels.between[0][kIndex<From>][kIndex<To>];
   CastKernel& saturating = kernels.between[1][kIndex<From>][kIndex<To>];
-  if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To> && sizeof(To) >= 4) {
+  if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To>) {
     wrapping = saturating = floats_to_integers<To, From>;
   } else if constexpr (std::is_same_v<To, float> && std::is_integral_v<From> && sizeof(From) == 8 &&
                        !kCastsLongVectors) {

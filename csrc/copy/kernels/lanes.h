@@ -116,9 +116,9 @@ RESTRIDE_INLINE Ints to_ints(Floats x) {
 #ifdef RESTRIDE_HAS_FLOAT16
 RESTRIDE_INLINE Floats load_float16s(const char* from) {
 #if defined(__AVX512BW__)
-  return _mm512_maskz_cvtph_ps(0xFFFF, load<__m256i>(from));
+  return opaque(_mm512_maskz_cvtph_ps(0xFFFF, load<__m256i>(from)));
 #elif defined(__AVX2__)
-  return _mm256_cvtph_ps(load<__m128i>(from));
+  return opaque(_mm256_cvtph_ps(load<__m128i>(from)));
 #else
   return (Floats)vcvt_f32_f16(load<float16x4_t>(from));
 #endif

@@ -15,7 +15,7 @@ void map_values(char* dst, const char* src, Size count, Leads leads, const Opera
 
 template <class To, class From, class Function>
 RESTRIDE_INLINE void map_block(char* dst, const char* src, Function function) {
-  RESTRIDE_INDEPENDENT
+  RESTRIDE_INDEPENDENT(sizeof(To) > sizeof(From) ? sizeof(To) : sizeof(From))
   for (Size i = 0; i < kCastBlock; ++i)
     store<To>(dst + i * sizeof(To), function(load<From>(src + i * sizeof(From))));
 }
@@ -39,13 +39,15 @@ RESTRIDE_INLINE bool are_all_small(const char* values) {
   return (sizeof(T) == 8 ? any >> 32 : any) == 0;
 }
 
-// Most floats that become integers are small ones. Those need no clamping, and every instruction
-// set has a vector cast for them.
+// Most floats that become integers are small ones. Every instruction set has a vector cast for
+// those, and they can be clamped as integers, which is cheaper.
 template <class To, class From>
 void floats_to_integers(char* dst, const char* src, Size count, Leads leads, const Operands&) {
   const auto cast = [](char* to, const char* from) RESTRIDE_INLINE_LAMBDA {
-    if (are_all_small<From, std::is_signed_v<To>>(from))
-      return map_block<To, From>(to, from, [](From x) { return To(i32(x)); });
+    if (are_all_small < From, std::is_signed_v<To> || sizeof(To) < 4 > (from)) {
+      return map_block<To, From>(
+          to, from, [](From x) { return sizeof(To) < 4 ? clamp_integer<To>(i32(x)) : To(i32(x)); });
+    }
     map_block<To, From>(to, from, [](From x) { return float_to_integer<To>(x); });
   };
   for_each_value<sizeof(To), sizeof(From), kCastBlock>(dst, src, count, leads, cast);
@@ -93,7 +95,7 @@ void scale_as_float64(char* dst, const char* src, Size count, Leads leads,
   for_each_value<sizeof(double), sizeof(From), kCastBlock>(
       dst, src, count, leads, [&](char* to, const char* from) {
         const char *const scale = scales.take(), *const shift = shifts.take();
-        RESTRIDE_INDEPENDENT
+        RESTRIDE_INDEPENDENT(sizeof(double))
         for (Size i = 0; i < kCastBlock; ++i) {
           const double value = convert<double, From, false>(load<From>(from + i * sizeof(From)));
           store(to + 8 * i, value * load<double>(scale + 8 * i) + load<double>(shift + 8 * i));

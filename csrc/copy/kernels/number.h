@@ -109,7 +109,7 @@ RESTRIDE_INLINE T round_to_nearest(T x) {
 template <Size kTo, Size kFrom, Size kGroup, class Cast>
 RESTRIDE_INLINE void cast_block(char* dst, const char* src, Cast& cast) {
   if constexpr (kGroup == 1) {
-    RESTRIDE_INDEPENDENT
+    RESTRIDE_INDEPENDENT(kTo > kFrom ? kTo : kFrom)
     for (Size i = 0; i < kCastBlock; ++i) cast(dst + i * kTo, src + i * kFrom);
   } else if constexpr (kGroup < kVector) {
     RESTRIDE_UNROLL

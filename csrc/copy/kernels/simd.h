@@ -21,12 +21,20 @@
 #define RESTRIDE_INLINE_LAMBDA __attribute__((always_inline))
 #define RESTRIDE_UNROLL _Pragma("GCC unroll 16")
 
+#define RESTRIDE_PRAGMA(text) _Pragma(#text)
+
+// RESTRIDE_INDEPENDENT comes before a loop over kCastBlock values, of `size` bytes on their wider
+// side, whose steps may run in any order.
 #if defined(__clang__)
 #define RESTRIDE_PERMUTE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
-#define RESTRIDE_INDEPENDENT  // Clang checks for overlap as it runs
+// Left alone, Clang unrolls such a loop first, and then fears overlap too much to vectorise it.
+#define RESTRIDE_INDEPENDENT(size)                                    \
+  RESTRIDE_PRAGMA(clang loop vectorize(assume_safety) unroll(disable) \
+                      interleave_count(vectors_abreast(size)))
+#pragma clang diagnostic ignored "-Wpass-failed"  // some casts have no vector form
 #else
-#define RESTRIDE_INDEPENDENT _Pragma("GCC ivdep")
 #define RESTRIDE_PERMUTE(a, b, ...) __builtin_shuffle(a, b, decltype(a == b){__VA_ARGS__})
+#define RESTRIDE_INDEPENDENT(size) _Pragma("GCC ivdep")
 #endif
 
 namespace restride {
@@ -54,6 +62,11 @@ constexpr int kVector = 32;
 constexpr int kVector = 16;
 #endif
 
+// How many vectors of a block such a loop takes in one step.
+constexpr int vectors_abreast(Size size) {
+  return size * kCastBlock < 8 * kVector ? size * kCastBlock / kVector : 8;
+}
+
 template <class T, int kBytes>
 struct VectorOf {
   typedef T type __attribute__((vector_size(kBytes)));
@@ -63,16 +76,30 @@ using Vector = typename VectorOf<T, kBytes>::type;
 template <int kBytes>
 using Bytes = Vector<u8, kBytes>;
 
+// Clang forgets that a memcpy was in an independent loop, and GCC 12 crashes on this struct.
+template <class T>
+struct __attribute__((packed, may_alias)) Unaligned {
+  T value;
+};
+
 template <class T>
 RESTRIDE_INLINE T load(const void* from) {
+#if defined(__clang__)
+  return static_cast<const Unaligned<T>*>(from)->value;
+#else
   T value;
   __builtin_memcpy(&value, from, sizeof value);
   return value;
+#endif
 }
 
 template <class T>
 RESTRIDE_INLINE void store(void* to, T value) {
+#if defined(__clang__)
+  static_cast<Unaligned<T>*>(to)->value = value;
+#else
   __builtin_memcpy(to, &value, sizeof value);
+#endif
 }
 
 template <class To, class From>
@@ -95,6 +122,23 @@ RESTRIDE_INLINE T lesser(T a, T b) {
 template <class T>
 RESTRIDE_INLINE T greater(T a, T b) {
   return a > b ? a : b;
+}
+
+// Hides where a pointer came from. Compilers that see a walk over many rows give each row a pointer
+// of its own, and have to keep those on the stack.
+template <class T>
+RESTRIDE_INLINE T* opaque(T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
+// The same for a vector, where Clang would merge two quick steps into a slow one.
+template <class V>
+RESTRIDE_INLINE V opaque(V vector) {
+#if defined(__x86_64__)
+  asm("" : "+v"(vector));
+#endif
+  return vector;
 }
 
 // Any address will do, mapped or not.

@@ -47,7 +47,8 @@ RESTRIDE_INLINE V drop_fourths(V v, std::index_sequence<kIndex...>) {
 
 template <int kBytes>
 RESTRIDE_INLINE void store_triples(char* to, Bytes<kBytes> padded) {
-  const auto in_lanes = drop_fourths<16>(padded, std::make_index_sequence<kBytes>());
+  const auto in_lanes =
+      opaque(drop_fourths<16>(opaque(padded), std::make_index_sequence<kBytes>()));
   const auto packed = drop_fourths<kBytes / 4>((Vector<u32, kBytes>)in_lanes,
                                                std::make_index_sequence<kBytes / 4>());
   // The masked store is one instruction, where a copy of 48 bytes goes by way of the stack.
@@ -66,6 +67,7 @@ RESTRIDE_INLINE void load_squares(Bytes<kBytes> (&rows)[kSide<kUnit>], const cha
                                   Size pitch) {
   RESTRIDE_UNROLL
   for (int i = 0; i < kSide<kUnit>; ++i, from += pitch) {
+    from = opaque(from);
     rows[i] = load_lanes<kBytes>(from, kSide<kUnit> * pitch);
     if constexpr (kUnit == 3) rows[i] = pad_triples(rows[i], std::make_index_sequence<kBytes>());
   }
@@ -82,6 +84,7 @@ RESTRIDE_INLINE void transpose_columns(char* to, Size out_pitch, const char* fro
     load_squares<kUnit, kBytes>(squares[v], from + v * (kBytes / 16 * n) * pitch, pitch);
   RESTRIDE_UNROLL
   for (int i = 0; i < n; ++i, to += out_pitch) {
+    to = opaque(to);
     RESTRIDE_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       if constexpr (kUnit == 3) {
@@ -113,16 +116,18 @@ RESTRIDE_INLINE void transpose_squares(char* out, const char* src, Size rows, Si
     const char* from = src + row * how.pitch;
     char* to = out + row * kUnit;
     if (how.leads.src) {
+      const char* ahead = from + how.leads.src;
       RESTRIDE_UNROLL
-      for (Size i = 0; i < kRows; ++i)
-        __builtin_prefetch(from + how.leads.src + i * how.pitch, 0, 2);
+      for (Size i = 0; i < kRows; ++i, ahead = opaque(ahead + how.pitch))
+        __builtin_prefetch(ahead, 0, 2);
     }
     if (how.leads.dst && (next * kUnit & (kLine - 1)) < kRows * kUnit) {
       for (Size i = 0; i < columns; ++i) prefetch(to + how.leads.dst + i * how.out_pitch);
     }
     alignas(kLine) char lines[kCopiesFirst ? kRows * kLine : 1];
     if constexpr (kCopiesFirst) {
-      for (Size i = 0; i < kRows; ++i) copy_line(lines + i * kLine, from + i * how.pitch);
+      for (Size i = 0; i < kRows; ++i, from = opaque(from + how.pitch))
+        copy_line(lines + i * kLine, from);
       from = lines;
     }
     for (Size column = 0; column < columns;

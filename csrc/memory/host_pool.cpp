@@ -98,7 +98,7 @@ class Pool {
     return {cache_.allocated(), cache_.reserved()};
   }
 
-  std::mutex mutex;
+  os::Mutex mutex;
 
  private:
   using Cache = BlockCache<char*>;

@@ -147,7 +147,7 @@ class Registry {
     pages::drop(begin, end - begin);
   }
 
-  std::mutex mutex;
+  os::Mutex mutex;
 
  private:
   struct Block {

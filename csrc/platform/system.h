@@ -2,7 +2,9 @@
 // other file may ask which system it is on.
 #pragma once
 
+#include <condition_variable>
 #include <cstddef>
+#include <mutex>
 
 namespace restride::os {
 
@@ -34,5 +36,32 @@ bool start_worker(void (*serve)(void*), void* argument) noexcept;
 // Any of them may be null. A system without fork never calls them.
 void at_fork(void (*before)(), void (*in_parent)(), void (*in_child)()) noexcept;
 [[noreturn]] void sleep_forever() noexcept;
+
+#ifdef _WIN32
+// The system's own. MinGW's are built from kernel objects, and wake a thread too late to help with
+// a copy of a few MiB.
+class Mutex {
+ public:
+  void lock() noexcept;
+  void unlock() noexcept;
+
+ private:
+  friend class Condition;
+  void* state_ = nullptr;
+};
+
+class Condition {
+ public:
+  void wait(std::unique_lock<Mutex>& lock) noexcept;
+  void notify_one() noexcept;
+  void notify_all() noexcept;
+
+ private:
+  void* state_ = nullptr;
+};
+#else
+using Mutex = std::mutex;
+using Condition = std::condition_variable;
+#endif
 
 }  // namespace restride::os

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
-#include <condition_variable>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -45,7 +44,7 @@ class ThreadPool {
     const auto is_done = [&] { return job.running == 0; };
     spin_briefly_until(is_done);
     std::unique_lock lock(mutex_);
-    helper_left_.wait(lock, is_done);
+    while (!is_done()) helper_left_.wait(lock);
   }
 
  private:
@@ -64,7 +63,7 @@ class ThreadPool {
     for (;;) {
       spin_briefly_until([&] { return has_jobs_.load(); });
       std::unique_lock lock(mutex_);
-      job_opened_.wait(lock, [&] { return has_jobs_.load(); });
+      while (!has_jobs_) job_opened_.wait(lock);
       Job& job = *open_jobs_.front();
       const int index = job.joined++;
       ++job.running;
@@ -76,8 +75,8 @@ class ThreadPool {
     }
   }
 
-  std::mutex mutex_;
-  std::condition_variable job_opened_, helper_left_;
+  os::Mutex mutex_;
+  os::Condition job_opened_, helper_left_;
   std::vector<Job*> open_jobs_;
   std::atomic<bool> has_jobs_{false};
   int workers_ = 0;

@@ -88,6 +88,20 @@ void sleep_forever() noexcept {
   for (;;) Sleep(INFINITE);
 }
 
+// Each of the system's types is one pointer, which starts as null.
+void Mutex::lock() noexcept { AcquireSRWLockExclusive(PSRWLOCK(&state_)); }
+
+void Mutex::unlock() noexcept { ReleaseSRWLockExclusive(PSRWLOCK(&state_)); }
+
+void Condition::wait(std::unique_lock<Mutex>& lock) noexcept {
+  SleepConditionVariableSRW(PCONDITION_VARIABLE(&state_), PSRWLOCK(&lock.mutex()->state_), INFINITE,
+                            0);
+}
+
+void Condition::notify_one() noexcept { WakeConditionVariable(PCONDITION_VARIABLE(&state_)); }
+
+void Condition::notify_all() noexcept { WakeAllConditionVariable(PCONDITION_VARIABLE(&state_)); }
+
 }  // namespace restride::os
 
 #endif

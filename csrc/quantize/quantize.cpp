@@ -2,6 +2,7 @@
 #include <mutex>
 #include <vector>
 
+#include "platform/system.h"
 #include "quantize/tiling.h"
 
 namespace restride::quantize {
@@ -35,7 +36,7 @@ class TileEncoder {
   }
 
   // For blocks that span tiles, first: raises the array's scales to the largest magnitudes.
-  void add_largest(const Tile& tile, std::mutex& mutex) {
+  void add_largest(const Tile& tile, os::Mutex& mutex) {
     start(tile);
     measure(tile);
     const std::lock_guard lock(mutex);
@@ -157,7 +158,7 @@ Workers make_workers(const BlockedArray& array, const Tiling& tiling, const Enco
 }
 
 void find_largest(const BlockedArray& array, const Tiling& tiling, const Workers& workers) {
-  std::mutex mutex;
+  os::Mutex mutex;
   std::memset(array.scales.first, 0, tiling.blocks() * sizeof(float));
   tiling.for_each_tile([&](int thread, const Tile& tile, const Tile&) {
     workers[thread]->add_largest(tile, mutex);

@@ -26,6 +26,7 @@ MOST_GROWTH = 8 * 2**20
 
 
 def with_restride(source: str, target: str, *flags: str) -> Callable[[], None]:
+    from restride import convert_file  # noqa: F401  (it is imported on first use)
     from restride._cli import main
 
     def run() -> None:

@@ -122,12 +122,13 @@ def test_either_byte_order(engine, source):
 @pytest.mark.parametrize("source", ["f4", "f8", "i8", "u8"])
 def test_one_large_value_among_small_ones(engine, source):
     """Blocks of small values take a quicker cast, which any one value can rule out."""
-    outliers = [2**31 - 128, 2**31, 2**32, 2**40 + 1, 2**62]
-    outliers += [] if source == "u8" else [-1, -(2**31), -(2**31) - 256, -(2**32), -(2**62)]
+    outliers = [128, 256, 2**15, 2**16, 2**31 - 128, 2**31, 2**32, 2**40 + 1, 2**62]
+    outliers += [] if source == "u8" else [-1, -129, -(2**15) - 1, -(2**31)]
+    outliers += [] if source == "u8" else [-(2**31) - 256, -(2**32), -(2**62)]
     outliers += [np.nan, np.inf, -np.inf, -0.5] if source[0] == "f" else []
     values = np.full((len(outliers), 64, 64), 7, source)
     values[:, range(64), range(64)] = np.array(outliers, source)[:, None]
-    for target in map(np.dtype, ("i4", "u4", "i8", "u8", "f4")):
+    for target in map(np.dtype, ("i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f4")):
         result = np.zeros(values.size, target)
         engine.copyto(result, values.ravel())
         assert_same_values(result, expected_cast(values.ravel(), target), f"to {target}")

@@ -44,10 +44,10 @@ RESTRIDE_INLINE bool are_all_small(const char* values) {
 template <class To, class From>
 void floats_to_integers(char* dst, const char* src, Size count, Leads leads, const Operands&) {
   const auto cast = [](char* to, const char* from) RESTRIDE_INLINE_LAMBDA {
-    if (are_all_small < From, std::is_signed_v<To> || sizeof(To) < 4 > (from)) {
-      return map_block<To, From>(
-          to, from, [](From x) { return sizeof(To) < 4 ? clamp_integer<To>(i32(x)) : To(i32(x)); });
-    }
+    constexpr bool kClamps = sizeof(To) < 4, kMayBeNegative = kClamps || std::is_signed_v<To>;
+    if (are_all_small<From, kMayBeNegative>(from))
+      return map_block<To, From>(to, from,
+                                 [](From x) { return convert<To, i32, kClamps>(i32(x)); });
     map_block<To, From>(to, from, [](From x) { return float_to_integer<To>(x); });
   };
   for_each_value<sizeof(To), sizeof(From), kCastBlock>(dst, src, count, leads, cast);

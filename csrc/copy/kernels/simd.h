@@ -20,7 +20,6 @@
 #define RESTRIDE_INLINE inline __attribute__((always_inline))
 #define RESTRIDE_INLINE_LAMBDA __attribute__((always_inline))
 #define RESTRIDE_UNROLL _Pragma("GCC unroll 16")
-
 #define RESTRIDE_PRAGMA(text) _Pragma(#text)
 
 // RESTRIDE_INDEPENDENT comes before a loop over kCastBlock values, of `size` bytes on their wider
@@ -62,7 +61,7 @@ constexpr int kVector = 32;
 constexpr int kVector = 16;
 #endif
 
-// How many vectors of a block such a loop takes in one step.
+// How many vectors an independent loop takes in one step.
 constexpr int vectors_abreast(Size size) {
   return size * kCastBlock < 8 * kVector ? size * kCastBlock / kVector : 8;
 }

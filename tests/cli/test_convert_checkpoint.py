@@ -3,7 +3,6 @@ import json
 import os
 import signal
 import threading
-import tracemalloc
 from pathlib import Path
 
 import ml_dtypes
@@ -20,6 +19,7 @@ from support.checkpoints import (
     write,
     write_shards,
 )
+from support.peak import traced_peak
 
 import restride as rs
 from restride import _platform
@@ -123,13 +123,9 @@ def test_losses_are_counted_for_every_pair_of_floats(source):
 def test_memory_does_not_grow_with_a_tensor(command, monkeypatch):
     monkeypatch.setattr(loop, "PIECE_BYTES", 2**17)
     write("in.safetensors", {"w": np.ones(2**22, "f4")})
-    tracemalloc.start()
-    try:
+    with traced_peak() as peak:
         assert command(f"{CONVERT} --dtype float16").status == 0
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert peak < 2**21
+    assert peak.bytes < 2**21
     assert read_raw("out.safetensors")["w"][2] == np.ones(2**22, "f2").tobytes()
 
 

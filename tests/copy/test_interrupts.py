@@ -5,6 +5,7 @@ import itertools
 import sys
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ from support.interrupts import at_point, interrupt_at
 from support.system import run_python
 
 import restride as rs
+from restride._backends.cpu import HOST
+from restride._files.background import Background
 from restride._runtime import locking
 
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
@@ -165,6 +168,22 @@ def test_the_collector_does_not_wait_for_a_prefetch_thread(is_older):
     released.set()
     join(10)
     assert not thread.is_alive()
+
+
+def test_freeing_a_thread_runs_no_callback_that_could_swallow_an_interrupt():
+    threads = []
+
+    def note_thread(batch=None):
+        threads.append(threading.current_thread())
+        return batch
+
+    HOST.wait(HOST.call(HOST.new_queue(), note_thread))
+    list(rs.prefetch([np.ones(1)], "cpu", transform=note_thread))
+    writing = Background(note_thread)
+    writing.start()
+    writing.wait()
+    assert len(set(threads) - {threading.main_thread()}) == 3
+    assert not [ref for each in threads for ref in weakref.getweakrefs(each) if ref.__callback__]
 
 
 @pytest.mark.posix

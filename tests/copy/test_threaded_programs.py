@@ -1,5 +1,6 @@
 """Random programs on several threads at once, under signals and Ctrl-C, beside a model."""
 
+import gc
 import os
 import random
 import signal
@@ -138,6 +139,7 @@ def test_threads_signals_and_interrupts(pair, small_chunks, seed):
         while not is_over.is_set():
             actor.step()
 
+    gc.collect()  # or the finalizers of other tests' garbage could swallow an interrupt
     interval, previous = sys.getswitchinterval(), signal.signal(signal.SIGALRM, signals)
     with ThreadPoolExecutor(3) as threads:
         try:

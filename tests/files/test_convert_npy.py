@@ -2,10 +2,10 @@ import errno
 import itertools
 import os
 import shutil
-import tracemalloc
 
 import numpy as np
 import pytest
+from support.peak import traced_peak
 
 from restride import _platform
 from restride._files import loop
@@ -70,13 +70,9 @@ def test_unusual_arrays_keep_their_dtype(convert, array):
 def test_buffers_stay_within_the_limit(convert):
     array = np.arange(2**21, dtype="u4").reshape(2048, 1024)
     convert(MATRIX)  # late imports are not buffers
-    tracemalloc.start()
-    try:
+    with traced_peak() as peak:
         result = convert(array, axes=(1, 0), max_memory=2**21)
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert peak < 2**21 + 2**18
+    assert peak.bytes < 2**21 + 2**18
     assert np.array_equal(result, array.T)
 
 

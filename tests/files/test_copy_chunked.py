@@ -1,12 +1,12 @@
 import itertools
 import math
 import threading
-import tracemalloc
 from collections import Counter
 
 import numpy as np
 import pytest
 from support.devices import opencl_devices, values
+from support.peak import traced_peak
 
 import restride as rs
 from restride._files import loop
@@ -95,13 +95,9 @@ def test_a_zarr_shard_is_written_once(make, traffic):
 def test_memory_stays_within_the_limit(make, kind):
     volume = np.random.default_rng(0).integers(2**16, size=(128, 128, 256), dtype="u2")
     src, dst = make(kind, volume, (16, 64, 64)), make(kind, volume.T * 0, (32, 64, 32))
-    tracemalloc.start()
-    try:
+    with traced_peak() as peak:
         rs.copy_chunked(dst, src, axes=(2, 1, 0), max_memory=2**22)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert peak < 2**22
+    assert peak.bytes < 2**22
     assert np.array_equal(dst[...], volume.T)
 
 
@@ -110,13 +106,9 @@ def test_tiny_chunks_count_against_the_limit_too():
     src = zarr.create_array({}, shape=2000, chunks=(1,), dtype="u1", fill_value=7)
     dst = np.zeros(2000, "u1")
     rs.copy_chunked(dst[:1], dst[-1:])  # late imports are not buffers
-    tracemalloc.start()
-    try:
+    with traced_peak() as peak:
         rs.copy_chunked(dst, src, max_memory=2**21)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert peak < 2**21
+    assert peak.bytes < 2**21
     assert (dst == 7).all()
 
 

@@ -1,7 +1,6 @@
 import gc
 import json
 import os
-import tracemalloc
 from pathlib import Path
 
 import ml_dtypes
@@ -19,6 +18,7 @@ from support.checkpoints import (
 )
 from support.cuda import cuda_devices
 from support.devices import opencl_devices, values
+from support.peak import traced_peak
 
 import restride as rs
 from restride._files import loading
@@ -109,13 +109,9 @@ def test_a_stream_to_a_device_takes_little_host_memory(monkeypatch):
     array = np.arange(2**21, dtype="f4")
     np.save("x.npy", array)
     rs.load("x.npy", device=device, dtype="bfloat16")
-    tracemalloc.start()
-    try:
+    with traced_peak() as peak:
         tensor = rs.load("x.npy", device=device, dtype="bfloat16")
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert peak < 2**20
+    assert peak.bytes < 2**20
     assert values(tensor).tobytes() == array.astype(ml_dtypes.bfloat16).tobytes()
 
 

@@ -1,11 +1,10 @@
-import tracemalloc
-
 import ml_dtypes
 import numpy as np
 import pytest
 from support.checkpoints import write
 from support.devices import opencl_devices, values
 from support.models import block_float8, write_gguf
+from support.peak import traced_peak
 
 import restride as rs
 
@@ -99,13 +98,9 @@ def test_there_is_no_second_copy():
     write("m.safetensors", {"a": np.ones(2**22, "f4"), "b": np.ones(2**22, "f4")})
     target = {"a": np.zeros(2**22, "f4"), "b": np.zeros(2**22, "f2")}
     rs.load_into({}, "m.safetensors", strict=False)  # late imports are not copies
-    tracemalloc.start()
-    try:
+    with traced_peak() as peak:
         rs.load_into(target, "m.safetensors")
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert peak < 2**22 + 2**20
+    assert peak.bytes < 2**22 + 2**20
     assert target["a"].all()
     assert target["b"].all()
 

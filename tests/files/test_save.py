@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import threading
-import tracemalloc
 from pathlib import Path
 
 import ml_dtypes
@@ -12,6 +11,7 @@ import numpy as np
 import pytest
 from support.checkpoints import INDEX, contents, field, raw, read_metadata, read_raw
 from support.devices import opencl_devices
+from support.peak import traced_peak
 from support.system import run_python
 
 import restride as rs
@@ -126,13 +126,9 @@ def test_tied_tensors_are_written_under_each_name():
 def test_a_transposed_array_is_never_copied_whole(monkeypatch):
     monkeypatch.setattr(saving, "MAX_MEMORY", 2**20)
     array = np.arange(2**21, dtype="u4").reshape(1024, -1).T
-    tracemalloc.start()
-    try:
+    with traced_peak() as peak:
         rs.save("x.npy", array)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert peak < 2**20 + 2**18
+    assert peak.bytes < 2**20 + 2**18
     assert np.array_equal(np.load("x.npy"), array)
 
 

@@ -5,12 +5,12 @@ import math
 import os
 import shutil
 import tempfile
-import tracemalloc
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from support.peak import traced_peak
 from support.peers import Peer
 
 import restride as rs
@@ -125,13 +125,9 @@ def test_both_stages_stay_within_the_limit(temporary_files):
     data = np.random.default_rng(0).integers(2**16, size=(256, 128, 256), dtype="u2")
     src = zarr.create_array("in", data=data, chunks=(1, 128, 256))
     dst = zarr.create_array("out", shape=data.T.shape, dtype="u2", chunks=(16, 16, 256))
-    tracemalloc.start()
-    try:
+    with traced_peak() as peak:
         rs.copy_chunked(dst, src, axes=(2, 1, 0), max_memory=2**22)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert peak < 2**22
+    assert peak.bytes < 2**22
     assert temporary_files
     assert_array_equal(dst[...], data.T)
 

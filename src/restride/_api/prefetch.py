@@ -21,6 +21,7 @@ from restride._copy.description import Call
 from restride._core._native import to_if_plain
 from restride._core.cast import NO_CAST
 from restride._core.errors import warn_caller
+from restride._core.threads import new_thread
 from restride._interop.containers import reaches
 from restride._interop.frameworks.registry import FRAMEWORKS, Kind, check_kind, framework_named
 from restride._runtime.device import CPU, Device, DeviceLike, usable_device
@@ -197,7 +198,7 @@ class _Feeder:
         self._starts_late = type(batches).__name__ == "_SingleProcessDataLoaderIter"
         self._draws: _Draws | None = None if self._starts_late else _Draws()
         self._context = contextvars.copy_context()
-        self.thread = threading.Thread(target=self._run, name="restride-prefetch", daemon=True)
+        self.thread = new_thread(self._run, "prefetch", daemon=True)
         _feeders.add(weakref.ref(self, _feeders.discard))
         self._order(0 if self._starts_late else 1)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from restride._backends.contract import DriverError, Queues
 from restride._core.locks import Lock
+from restride._core.threads import new_thread
 
 _IDLE_SECONDS = 1.0
 
@@ -43,7 +44,7 @@ class Worker:
         with self._lock:
             if self._thread is None:
                 # A daemon, so that an idle one cannot delay exit. Exit waits for the work itself.
-                thread = threading.Thread(target=self._serve, name="restride-stream", daemon=True)
+                thread = new_thread(self._serve, "stream", daemon=True)
                 thread.start()
                 self._thread = thread
             self._tasks.put(task)

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from restride._core import _native
 from restride._core.locks import Lock
+from restride._core.threads import new_thread
 
 T = TypeVar("T")
 
@@ -26,21 +27,16 @@ class Background:
         self._error: BaseException | None = None
         self._running = Lock()
         self._done = threading.Event()
-        self._thread: threading.Thread | None = None
 
     def start(self) -> None:
-        thread = threading.Thread(target=self._run, name="restride-writer")
         try:
-            thread.start()
-            self._thread = thread
+            new_thread(self._run, "writer").start()
         except RuntimeError:  # no thread is to be had
             self._run()
 
     def wait(self) -> None:
         """Raises what the work raised."""
         self._done.wait()
-        if self._thread is not None:
-            self._thread.join()  # without the GIL, a thread holds hundreds of KiB until it is gone
         if (error := self._error) is not None:
             self._error = None
             raise error

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import posixpath
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -31,7 +32,7 @@ def read(file: InputFile, files: ExitStack) -> Contents:
     """Opens and checks every shard before any data is read."""
     index = _read_index(file)
     file.close()  # or Windows could not replace it
-    normal = {home: os.path.normpath(home) for home in set(index["weight_map"].values())}
+    normal = {home: posixpath.normpath(home) for home in set(index["weight_map"].values())}
     places, most_open = places_of_parts(file.name), _platform.spare_descriptors() // 8
     shards: dict[str, Contents] = {}
     found = None

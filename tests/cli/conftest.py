@@ -20,8 +20,15 @@ class Outcome(NamedTuple):
         return line
 
 
+def _words(line):
+    words = shlex.shlex(line, posix=True)
+    words.whitespace_split, words.commenters = True, ""
+    words.escape = ""  # Windows' paths have backslashes
+    return list(words)
+
+
 @pytest.fixture
 def command(capsys, monkeypatch, tmp_path):
     """Runs `restride LINE` in this process, in an empty folder."""
     monkeypatch.chdir(tmp_path)
-    return lambda line: Outcome(main(shlex.split(line)), *capsys.readouterr())
+    return lambda line: Outcome(main(_words(line)), *capsys.readouterr())

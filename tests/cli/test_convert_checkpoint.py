@@ -30,6 +30,8 @@ from restride._files.formats.interface import FLOATS
 from restride._files.losses import Losses
 
 CONVERT = "convert in.safetensors out.safetensors"
+# To NumPy it is the long double, where that has 16 bytes.
+_F16_REFUSAL = "write float16" if hasattr(np, "float128") else "'f16' is not a dtype"
 
 
 def count_overflows(values, result):
@@ -188,7 +190,7 @@ def test_a_shard_in_the_way_is_kept(command, monkeypatch, appears_late):
         ("one.safetensors out.safetensors --order F", "--order is for .npy"),
         ("one.safetensors out.safetensors --input-dtype f4", "--input-dtype is for .npy"),
         ("one.safetensors out.safetensors --dtype f8", "bits or bytes"),
-        ("one.safetensors out.safetensors --dtype f16", "write float16"),
+        ("one.safetensors out.safetensors --dtype f16", _F16_REFUSAL),
         ("one.safetensors out.PT", "what a .PT file does"),
         ("one.safetensors config.json", "what a .json file does"),
         ("x.npy out.npz", "what a .npz file does"),

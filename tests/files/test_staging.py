@@ -204,6 +204,7 @@ def test_netcdf_packs_and_unpacks_as_it_does_by_itself(netcdf):
 
 
 def test_netcdfs_and_xarrays_chunks_are_seen(netcdf, monkeypatch):
+    pytest.importorskip("dask")
     variable = netcdf.createVariable("v", "f4", tuple("tyx"), chunksizes=(96, 4, 4))
     variable[:] = MAPS
     netcdf.sync()
@@ -270,7 +271,7 @@ def test_a_file_is_not_transposed_onto_itself(reopen, lists_maps, monkeypatch):
 def test_tensorstore_arrays():
     tensorstore = pytest.importorskip("tensorstore")
     zarr.create_array("in", data=MAPS, chunks=(8, 32, 40))
-    spec = {"driver": "zarr3", "kvstore": f"file://{os.path.abspath('in')}"}
+    spec = {"driver": "zarr3", "kvstore": {"driver": "file", "path": os.path.abspath("in")}}
     src = tensorstore.open(spec, read=True).result()
     dst = tensorstore.open(
         {"driver": "zarr3", "kvstore": "memory://"},

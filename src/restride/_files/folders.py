@@ -28,7 +28,8 @@ def new_folder(path: str, inner: Sequence[str], *, beside: str, overwrite: bool)
         stack.callback(_remove, draft)
         os.mkdir(draft)
         yield draft
-        if overwrite and os.path.lexists(os.path.join(path, *inner)):
+        if overwrite and os.path.lexists(replaced := os.path.join(path, *inner)):
+            _check_deletable(replaced)
             _flush(draft)
         publishing = Background(functools.partial(_publish, draft, path, inner, old, overwrite))
         stack.callback(publishing.abandon)  # it is out of the reach of Ctrl-C
@@ -45,8 +46,21 @@ def _remove(draft: str) -> None:
         time.sleep(_SECONDS_TO_SETTLE)
 
 
+def _files_in(folder: str) -> Iterator[str]:
+    return (os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names)
+
+
+def _check_deletable(folder: str) -> None:
+    """Or the folder could not be renamed, or would stay behind under its hidden name."""
+    try:
+        _platform.check_replaceable(() if os.path.islink(folder) else _files_in(folder))
+    except PermissionError as error:
+        error.strerror = f"{os.path.relpath(error.filename, folder)} is in it, and {error.strerror}"
+        raise
+
+
 def _flush(folder: str) -> None:
-    paths = [os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names]
+    paths = list(_files_in(folder))
     for path in paths:
         with open(path, "r+b", buffering=0) as file:
             flush_to_disk(file.fileno(), is_last=path == paths[-1])

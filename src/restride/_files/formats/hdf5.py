@@ -36,12 +36,15 @@ SIGNATURE = b"\x89HDF\r\n\x1a\n"
 # They point at other objects of the file.
 _BOOKKEEPING = ("DIMENSION_LIST", "DIMENSION_LABELS", "REFERENCE_LIST", "_Netcdf4")
 _MOST_CHUNK_BYTES = 2**32 - 1
+_LOCK_VIOLATION = "GetLastError() = 33)"  # on Windows, HDF5 gives no errno for it
 
 
 def open_to_read(path: str) -> Any:
     try:
         return library("h5py", "hdf5", path).File(path, "r")
-    except BlockingIOError:
+    except OSError as error:
+        if not (isinstance(error, BlockingIOError) or _LOCK_VIOLATION in str(error)):
+            raise
         raise ValueError(f"{path} is open in a program that writes to it; close it there") from None
 
 
@@ -50,6 +53,8 @@ def read(file: InputFile, files: ExitStack) -> Contents:
         root = files.enter_context(open_to_read(file.name))
         members = dict(_members(root, "", {root}))
         datasets = {name: each for name, each in members.items() if hasattr(each, "shape")}
+        for dataset in datasets.values():  # or one behind a link would keep its own file open
+            files.callback(dataset.id.close)
         # A dataset that has several names is one store.
         stores = {each: _store(each, name, file, root) for name, each in reversed(datasets.items())}
         metadata = plain_attributes(_attributes(root).attributes)

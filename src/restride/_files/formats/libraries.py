@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from restride import _platform
+
 
 def library(module: str, extra: str, path: str) -> Any:
     try:
@@ -30,10 +32,13 @@ def writing() -> Iterator[None]:
     try:
         yield
     except (OSError, RuntimeError, ValueError) as error:
-        found = re.search(r"(?:errno = |os_error_code=')(\d+)", str(error))
+        found = re.search(r"(errno = |os_error_code=')([1-9]\d*)", str(error))
         if found is None or " is cut short or damaged " in str(error):
             raise
-        raise OSError(int(found[1]), os.strerror(int(found[1]))) from error
+        code = int(found[2])
+        if found[1].startswith("errno"):
+            raise OSError(code, os.strerror(code)) from error
+        raise _platform.system_error(code) from error
 
 
 @contextmanager

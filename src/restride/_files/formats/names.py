@@ -39,6 +39,8 @@ def choose(contents: Contents, path: str, name: str | None) -> str:
     names = list(contents.arrays)
     if name in contents.arrays:
         return name
+    if name and (as_written := name.replace(os.sep, "/").strip("/")) in contents.arrays:
+        return as_written  # `split_output` gives an array this name
     count = len(set(contents.arrays.values()))
     for link, file in contents.absent.items():
         if f"{name}/".startswith(f"{link}/") or (name is None and count < 2):

@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from restride import _platform
 from restride._files.file import InputFile
 from restride._files.formats import hdf5
 from restride._files.formats.interface import Contents, Format, Shard, cut_short
@@ -29,10 +30,12 @@ def read(file: InputFile, files: ExitStack) -> Contents:
     is_classic = file.start.startswith(_CLASSIC)
     arrays: dict[str, Store] = {}
     labels: dict[str, Labels] = {}
+    # It takes only text, and Latin-1 passes each byte on as it is.
+    path = _platform.narrow_path(os.path.abspath(file.name)).decode("latin1")
     with reading(file.name):
         if is_classic and (needed := _classic_size(file.stream)) > file.size:
             raise cut_short(file.name, f": it needs {needed:,} bytes but has {file.size:,}")
-        root = files.enter_context(netcdf.Dataset(os.path.abspath(file.name)))
+        root = files.enter_context(netcdf.Dataset(path, encoding="latin1"))
         root.set_auto_maskandscale(False)
         root.set_auto_chartostring(False)
         in_h5py = functools.cache(lambda: _open_in_h5py(file.name, files))

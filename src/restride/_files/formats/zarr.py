@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from restride import _platform
 from restride._core.layout import Shape
 from restride._files.folders import new_folder
 from restride._files.formats.interface import Contents, Format, NewArray, Shard
@@ -69,7 +70,7 @@ def read_folder(path: str, only: str | None = None) -> Contents:
     """With the name of an array, the others are not opened. A plate may have thousands."""
     if not is_node(path):
         raise ValueError(f"{path} is not a Zarr store, as it has no metadata; check the path")
-    root = _open(path)
+    root, only = _open(path), only and only.replace(os.sep, "/").strip("/")
     is_one = hasattr(root, "shape")
     is_found = (
         only and is_node(inner := os.path.join(path, only)) and hasattr(_open(inner), "shape")
@@ -129,6 +130,8 @@ def write(new: NewArray) -> Iterator[Store]:
     new.check_dtype("Zarr", "biufcmMSUV")
     new.refuse("Zarr", "order")
     root, parts = os.path.realpath(new.path), new.name.split("/") if new.name else []
+    for depth in range(len(parts) + 1):  # each is a folder. A join would take `D:x` for a drive
+        _platform.check_name(os.sep.join([new.path, *parts[:depth]]))
     # The groups on the way that exist stay as they are. All below them appears at once.
     groups: list[Any] = []
     while len(groups) < len(parts) and is_node(at := os.path.join(root, *parts[: len(groups)])):

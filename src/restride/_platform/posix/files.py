@@ -136,6 +136,16 @@ def take_free_name(old: str, new: str) -> None:
     os.link(old, new)  # a rename would replace what is there
 
 
+def narrow_path(path: str) -> bytes:
+    """The name of a file that exists, for a C library that takes it as a `char*`."""
+    return os.fsencode(path)
+
+
+def system_error(code: int) -> OSError:
+    """The error for a number that the system itself gave to a library."""
+    return OSError(code, os.strerror(code))
+
+
 def read_link(path: str) -> str:
     return os.readlink(path)
 

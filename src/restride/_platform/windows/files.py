@@ -9,6 +9,7 @@ import stat
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from ctypes import byref, c_int, c_void_p
 from ctypes.wintypes import BOOL, DWORD, HANDLE, LPCWSTR
 from typing import BinaryIO
@@ -173,6 +174,28 @@ def _patiently(action: Callable[..., None], *paths: str) -> None:
             if not is_held or time.monotonic() > deadline:
                 raise
         time.sleep(0.02)
+
+
+def narrow_path(path: str) -> bytes:
+    # Such a library takes the system's code page, where Python would give it UTF-8.
+    for spelling in (path,) if path.isascii() else (_short_path(path), path):
+        with suppress(UnicodeEncodeError):
+            return spelling.encode("mbcs")
+    raise ValueError(
+        f"the library for {path} cannot open a path with characters outside Windows' code page; "
+        "copy the file to a path without them"
+    )
+
+
+def _short_path(path: str) -> str:
+    """With the 8.3 names of its parts, on a drive that keeps them."""
+    call = libraries.function("GetShortPathNameW", DWORD, LPCWSTR, c_void_p, DWORD)
+    short = ctypes.create_unicode_buffer(2**15)  # no path is longer
+    return short.value if call(path, short, len(short)) else path
+
+
+def system_error(code: int) -> OSError:
+    return ctypes.WinError(code)
 
 
 def read_link(path: str) -> str:

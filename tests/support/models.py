@@ -49,7 +49,9 @@ def config_of(folder):
 
 def tree(folder):
     paths = sorted(Path(folder).rglob("*"))
-    return {str(path.relative_to(folder)): path.is_file() and path.read_bytes() for path in paths}
+    return {
+        path.relative_to(folder).as_posix(): path.is_file() and path.read_bytes() for path in paths
+    }
 
 
 def write_gguf(path, tensors, **options):

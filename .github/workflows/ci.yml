@@ -58,3 +58,10 @@ jobs:
       - run: python tests/shipping/main_job.py
       - run: python -m pytest --without-peers --numprocesses=2 -m "not (slow or foreign or cuda)"
       - run: restride bench --quick
+      - name: The formats that need other libraries
+        if: runner.os == 'Windows' && matrix.python == '3.11'
+        run: |
+          python -m pip install zarr h5py tifffile imagecodecs nibabel netCDF4 safetensors gguf \
+            tensorstore pandas pyarrow xarray scipy pillow
+          python -m pytest --without-peers --numprocesses=2 -m "not (slow or foreign or cuda)" \
+            tests/files tests/cli/test_convert_*.py tests/interop/test_tables.py

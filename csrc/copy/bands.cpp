@@ -14,8 +14,6 @@ constexpr Size kLane = 16;           // bytes
 constexpr Size kMostColumns = 1024;  // in a tile: the page of each stays in the TLB
 constexpr Size kMostRows = 256;      // in a band
 
-Size divide_up(Size a, Size b) { return (a + b - 1) / b; }
-
 // An axis that would lengthen either side's runs goes to the source's, until those are long.
 void group_axes(SmallVector<Axis>& rest, Size run, BandPlan& plan) {
   const auto find = [&](Size Axis::* stride, Size step) {

@@ -10,9 +10,9 @@ constexpr Size kLongRun = 1024;  // bytes that hardware prefetchers follow by th
 
 constexpr Size kWidestUnit = 512;  // longer dense runs are worth a loop of their own
 
-inline Size round_up(Size value, Size multiple) {
-  return (value + multiple - 1) / multiple * multiple;
-}
+inline Size divide_up(Size value, Size by) { return (value + by - 1) / by; }
+
+inline Size round_up(Size value, Size multiple) { return divide_up(value, multiple) * multiple; }
 
 struct Axis {
   Size extent;

@@ -38,8 +38,6 @@ namespace {
 
 constexpr Scalar kValueScalars[kValueTypes] = {Scalar::Float32, Scalar::Float16, Scalar::Bfloat16};
 
-Size divide_up(Size value, Size by) { return (value + by - 1) / by; }
-
 }  // namespace
 
 Packing packing_of(Codes codes) {

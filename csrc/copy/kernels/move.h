@@ -40,10 +40,8 @@ struct MoveVectors {
     const auto move = [=](Size at) { store(to + at, load<Bytes<kVector>>(from + at)); };
     move(0);
     Size at = kVector - reinterpret_cast<std::uintptr_t>(to) % kVector;
-    // Most rows are short, and Clang's unrolling would double their time.
-    _Pragma("GCC unroll 1") for (; at + 2 * kVector < bytes; at += 2 * kVector) {
-      move(at), move(at + kVector);
-    }
+    RESTRIDE_ROLLED
+    for (; at + 2 * kVector < bytes; at += 2 * kVector) move(at), move(at + kVector);
     move(lesser(at, bytes - kVector));
     move(bytes - kVector);
   }

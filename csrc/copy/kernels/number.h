@@ -115,8 +115,8 @@ RESTRIDE_INLINE void cast_block(char* dst, const char* src, Cast& cast) {
     RESTRIDE_UNROLL
     for (Size i = 0; i < kCastBlock; i += kGroup) cast(dst + i * kTo, src + i * kFrom);
   } else {  // long already: unrolling would only slow the build
-    _Pragma("GCC unroll 1") for (Size i = 0; i < kCastBlock; i += kGroup)
-        cast(dst + i * kTo, src + i * kFrom);
+    RESTRIDE_ROLLED
+    for (Size i = 0; i < kCastBlock; i += kGroup) cast(dst + i * kTo, src + i * kFrom);
   }
 }
 

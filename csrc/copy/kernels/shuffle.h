@@ -43,6 +43,7 @@ RESTRIDE_INLINE void shuffle_vector(Pass pass, const ShuffledVector& vector, Swe
     const Size stretch = lesser(groups & -kRound, kStretch);
     groups -= stretch;
     keep_pace(sweep, 16 * stretch);
+    RESTRIDE_ROLLED
     for (Size round = 0; round < stretch; round += kRound) {
       prefetch(out + leads.dst);
       if (leads.src) {
@@ -65,6 +66,7 @@ RESTRIDE_INLINE void shuffle_vector(Pass pass, const ShuffledVector& vector, Swe
       }
     }
   }
+  RESTRIDE_ROLLED
   for (; groups; --groups, src += src_step, out += out_step) {
     Bytes<16> result{};
     RESTRIDE_UNROLL

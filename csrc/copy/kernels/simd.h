@@ -20,6 +20,8 @@
 #define RESTRIDE_INLINE inline __attribute__((always_inline))
 #define RESTRIDE_INLINE_LAMBDA __attribute__((always_inline))
 #define RESTRIDE_UNROLL _Pragma("GCC unroll 16")
+// For a loop of few steps, which Clang would unroll at a greater cost than it saves.
+#define RESTRIDE_ROLLED _Pragma("GCC unroll 1")
 #define RESTRIDE_PRAGMA(text) _Pragma(#text)
 
 // RESTRIDE_INDEPENDENT comes before a loop over kCastBlock values, of `size` bytes on their wider

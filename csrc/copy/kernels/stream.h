@@ -50,6 +50,7 @@ RESTRIDE_INLINE bool continue_run(char* dst, const char* data, Size bytes, Parti
   RESTRIDE_UNROLL
   for (Size i = 0; i < kLine; i += kVector)
     store_past_cache(line + i, joined(partial, held, data, i));
+  RESTRIDE_ROLLED
   for (Size at = kLine; at < bytes; at += kLine) stream_line(line + at, data + at);
   copy_line(partial.bytes, data + bytes);
   partial.begin = line + bytes, partial.end = dst + bytes;
@@ -80,6 +81,7 @@ RESTRIDE_INLINE void stream_run(char* dst, const char* data, Size bytes, Partial
     }
     line += kLine, data += kLine;
   }
+  RESTRIDE_ROLLED
   for (; end - line >= kLine; line += kLine, data += kLine) stream_line(line, data);
   partial.begin = line;
   partial.end = end;
@@ -110,6 +112,7 @@ void stream_runs(const Runs& runs, const char* data, PartialLine* partial, Size 
     const Size end = lesser(count, i + (bytes < 4 * kLine ? 4 : 1));
     keep_pace(sweep, (end - i) * bytes);
     for (; is_whole_lines && i < end; ++i) {
+      RESTRIDE_ROLLED
       for (Size at = 0; at < bytes; at += kLine)
         stream_line(dst + i * step + at, data + i * bytes + at);
     }

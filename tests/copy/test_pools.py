@@ -115,5 +115,5 @@ def test_a_block_that_consumers_saw_waits_for_their_work(device, gate, monkeypat
     second = rs.empty(MIB, "u1", pinned_for=device)
     assert second.data_ptr != address
     stalled.open()
-    consumer.synchronize()
+    backend.wait(backend.record_consumers())  # the stream knows nothing of the pool's fence
     assert rs.empty(MIB, "u1", pinned_for=device).data_ptr == address

@@ -246,9 +246,10 @@ def time_conversions(args: argparse.Namespace) -> None:
 
 
 def time_load_into(args: argparse.Namespace) -> None:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
 
-    path = snapshot_download(SMOL, allow_patterns=["*.json", "model.safetensors"])
+    hf_hub_download(SMOL, "model.safetensors")
+    path = str(Path(hf_hub_download(SMOL, "config.json")).parent)
     ways = ("load_into", "load_state_dict(load_file(...))")
     runs = [[measure("fill", way, path) for way in ways] for _ in range(args.rounds)]
     for i, way in enumerate(ways):

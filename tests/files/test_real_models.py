@@ -11,6 +11,7 @@ import restride as rs
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("here")]
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FILES = ("model.safetensors", "config.json", "tokenizer.json", "tokenizer_config.json")
 TEXT = "The capital of France is Paris, and the capital of Germany is Berlin. Water boils at"
 # The root mean square of the logits' error, over that of the logits around their mean.
 LOGIT_ERRORS = {None: 0, "int8": 0.07, "fp8": 0.11, "int4": 0.45, "nvfp4": 0.35, "mxfp4": 0.6}
@@ -34,9 +35,9 @@ def transformers():
 @pytest.fixture(scope="module")
 def smol(transformers, torch):
     """Its folder, a function that gives a folder's logits, and its own."""
-    patterns = ["*.json", "*.txt", "model.safetensors"]
     hub = pytest.importorskip("huggingface_hub")
-    source = hub.snapshot_download(MODEL, allow_patterns=patterns)
+    # By name, since not every mirror of the hub can list a model's files.
+    (source,) = {Path(hub.hf_hub_download(MODEL, file)).parent for file in FILES}
 
     def logits_of(folder):
         model, info = transformers.AutoModelForCausalLM.from_pretrained(

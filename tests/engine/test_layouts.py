@@ -1,6 +1,7 @@
 """Seeded property tests of the engine against NumPy."""
 
 import collections
+import itertools
 
 import numpy as np
 import pytest
@@ -173,6 +174,20 @@ def test_channels(engine, arenas, name):
         ):
             dense = np.empty(view.shape, name)
             check_copy(engine, rng, arenas, view.shape, strides_of(view), strides_of(dense))
+
+
+@pytest.mark.parametrize("name", ["u1", "u2", "u4", "u8"])
+def test_planes_that_start_on_lines(engine, name):
+    """AVX-512 splits these with wider vectors than any others."""
+    rng, size = np.random.default_rng(13), np.dtype(name).itemsize
+    for channels, row_bytes in itertools.product(range(2, 9), (24, 56, 64, 72, 1000)):
+        pixels = np.frombuffer(rng.bytes(row_bytes * channels), name).reshape(-1, channels)
+        memory = np.zeros((channels + 1) * 1024, "u1")
+        planes = np.ndarray(pixels.T.shape, name, memory, -memory.ctypes.data % 64, (1024, size))
+        engine.copyto(planes, pixels.T)
+        assert np.array_equal(planes, pixels.T)
+        planes[...] = 0
+        assert not memory.any()
 
 
 @pytest.mark.parametrize("name", ["u1", "u2", "u4", "u8", "S3", "c16"])

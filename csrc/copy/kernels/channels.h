@@ -155,7 +155,12 @@ void regroup_block(char* dst, const char* src, const Block& block) {
   const Size pitch = kSplits ? block.loops[0].dst : block.loops[0].src;
   const Size bytes = block.loops[1].count * kUnit;
   for_each_step(block.loops[2], dst, src, [=](char* to, const char* from) RESTRIDE_INLINE_LAMBDA {
-    regroup_row<kSplits, kChannels, kUnit, kVector>(to, from, bytes, pitch);
+    // Vectors as wide as a line pay only where each is stored into one line. Merges never gain.
+    if constexpr (kSplits && kVector == kLine) {
+      if ((reinterpret_cast<std::uintptr_t>(to) | pitch) % kLine == 0 && bytes >= kLine)
+        return regroup_row<kSplits, kChannels, kUnit, kVector>(to, from, bytes, pitch);
+    }
+    regroup_row<kSplits, kChannels, kUnit, kVector == 16 ? 16 : 32>(to, from, bytes, pitch);
   });
 }
 

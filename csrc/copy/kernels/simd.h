@@ -197,14 +197,13 @@ RESTRIDE_INLINE void store_by_lanes(char* to, const Bytes<kBytes> (&v)[n]) {
   for (int i = 0; i < n; ++i) {
     if constexpr (kBytes == 16) {
       store(to + 16 * i, v[i]);
-    } else if constexpr (kBytes == 32) {  // two lanes at a time
+    } else {  // two lanes at a time
+      static_assert(kBytes == 32);
       using Quads = Vector<u64, kBytes>;
       const auto a = (Quads)v[2 * i % n], b = (Quads)v[(2 * i + 1) % n];
       store(to + 32 * i, 2 * i + 1 < n ? RESTRIDE_PERMUTE(a, b, 0, 1, 4, 5)
                          : 2 * i < n   ? RESTRIDE_PERMUTE(a, b, 0, 1, 6, 7)
                                        : RESTRIDE_PERMUTE(a, b, 2, 3, 6, 7));
-    } else {
-      store_lanes(to + 16 * i, 16 * n, v[i]);
     }
   }
 }

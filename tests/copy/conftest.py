@@ -1,5 +1,7 @@
 """The conformance suite: every test here that takes `device` runs on each back end."""
 
+import gc
+
 import pytest
 from support.cuda import cuda_devices
 from support.devices import gates, opencl_devices
@@ -64,6 +66,16 @@ def gate():
     with gates() as gate:
         yield gate
     rs.synchronize()  # a failure that no test expected shows here
+
+
+@pytest.fixture(autouse=True)
+def _without_hypothesis_in_collections():
+    """It leaves a callback with the collector, which would swallow these tests' interrupts."""
+    found = [each for each in gc.callbacks if str(each.__module__).startswith("hypothesis")]
+    for callback in found:
+        gc.callbacks.remove(callback)
+    yield
+    gc.callbacks[:0] = found
 
 
 @pytest.fixture

@@ -30,10 +30,10 @@ PyObject* pool_capsule;  // set during the import
 class PoolScope {
  public:
   PoolScope() {
-    previous_ = nb::steal(PyDataMem_SetHandler(pool_capsule));
+    previous_ = nb::steal(swap_numpy_handler(pool_capsule));
     if (!previous_) throw nb::python_error();
   }
-  ~PoolScope() { Py_XDECREF(PyDataMem_SetHandler(previous_.ptr())); }
+  ~PoolScope() { Py_XDECREF(swap_numpy_handler(previous_.ptr())); }
 
  private:
   nb::object previous_;

@@ -69,6 +69,15 @@ PyDataMemAllocator HookedAllocator::for_numpy() {
   return {this, hooked_malloc, hooked_calloc, hooked_realloc, hooked_free};
 }
 
+// The handler is a context variable. Python 3.11 may collect garbage while it sets one, and crashes
+// if a finaliser or a signal handler then sets one too. Later Pythons wait with that.
+PyObject* swap_numpy_handler(PyObject* handler) {
+  const bool has_paused = PY_VERSION_HEX < 0x030C0000 && PyGC_Disable();
+  PyObject* const previous = PyDataMem_SetHandler(handler);
+  if (has_paused) PyGC_Enable();
+  return previous;
+}
+
 nb::object hook_numpy() {
   const nb::object previous = checked(PyDataMem_GetHandler());
   const auto* handler =
@@ -82,14 +91,14 @@ nb::object hook_numpy() {
   const nb::object capsule = checked(
       PyCapsule_New(&hook->handler, kCapsuleName, [](PyObject* self) { delete hook_in(self); }));
   PyCapsule_SetContext(capsule.ptr(), hook.release());
-  checked(PyDataMem_SetHandler(capsule.ptr()));
+  checked(swap_numpy_handler(capsule.ptr()));
   return capsule;
 }
 
 // A generator may be closed in another context. Its own then keeps the hook, which does no harm.
 void unhook_numpy(nb::handle hook) {
   if (!hook || !checked(PyDataMem_GetHandler()).is(hook)) return;
-  checked(PyDataMem_SetHandler(hook_in(hook.ptr())->previous.ptr()));
+  checked(swap_numpy_handler(hook_in(hook.ptr())->previous.ptr()));
 }
 
 }  // namespace restride::python

@@ -14,6 +14,9 @@ struct HookedAllocator {
   PyDataMemAllocator for_numpy();
 };
 
+// Use this in place of `PyDataMem_SetHandler`. It returns the same.
+PyObject* swap_numpy_handler(PyObject* handler);
+
 // Puts the hook in front of this context's handler. Returns what `unhook_numpy` needs, which is
 // null if the hook was there already.
 nb::object hook_numpy();

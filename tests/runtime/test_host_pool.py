@@ -95,3 +95,22 @@ def test_numpy_s_own_arrays_stay_out_of_the_pool():
     before = rs.Device("cpu").memory_stats().allocated
     array = np.ones(MiB)
     assert rs.Device("cpu").memory_stats().allocated < before + array.nbytes
+
+
+def test_a_collection_may_allocate_in_the_middle_of_an_allocation():
+    """As a finaliser or a signal handler can. Python's debug allocator spoils what is freed."""
+    code = """
+        import gc
+        import restride as rs
+
+        kept = [rs.empty(9, "u1")]
+        gc.callbacks.append(lambda phase, _: rs.empty(9, "u1"))
+        for threshold in range(1, 40):
+            gc.set_threshold(threshold)
+            kept += [[rs.empty(9, "u1")] for _ in range(200)]
+        was_enabled = gc.isenabled()
+        gc.disable()
+        rs.empty(9, "u1")
+        print(was_enabled, gc.isenabled())
+    """
+    assert run_python(code, PYTHONMALLOC="debug").stdout.split() == ["True", "False"]

@@ -101,16 +101,24 @@ def test_a_collection_may_allocate_in_the_middle_of_an_allocation():
     """As a finaliser or a signal handler can. Python's debug allocator spoils what is freed."""
     code = """
         import gc
-        import restride as rs
+        import numpy as np
+        from restride._core import _native
 
-        kept = [rs.empty(9, "u1")]
-        gc.callbacks.append(lambda phase, _: rs.empty(9, "u1"))
-        for threshold in range(1, 40):
-            gc.set_threshold(threshold)
-            kept += [[rs.empty(9, "u1")] for _ in range(200)]
+        def empty(dtype=np.dtype("u1")):
+            _native.empty((9,), dtype, ())
+
+        empty()
+        gc.callbacks.append(lambda phase, _: phase == "start" and empty())
+        gc.set_threshold(100)
+        for count in range(100):  # so that each new object in turn starts a collection
+            gc.collect(0)
+            kept = [set() for _ in range(count)]
+            empty()
+            del kept
         was_enabled = gc.isenabled()
         gc.disable()
-        rs.empty(9, "u1")
+        empty()
         print(was_enabled, gc.isenabled())
     """
-    assert run_python(code, PYTHONMALLOC="debug").stdout.split() == ["True", "False"]
+    for _ in range(6):  # only about every other process would crash
+        assert run_python(code, PYTHONMALLOC="debug").stdout.split() == ["True", "False"]

@@ -2,6 +2,7 @@
 // of a vector works on its own pixels.
 #pragma once
 
+#include "copy/kernels/stream.h"
 #include "copy/kernels/transpose.h"
 
 namespace restride {
@@ -157,7 +158,7 @@ void regroup_block(char* dst, const char* src, const Block& block) {
   for_each_step(block.loops[2], dst, src, [=](char* to, const char* from) RESTRIDE_INLINE_LAMBDA {
     // Vectors as wide as a line pay only where each is stored into one line. Merges never gain.
     if constexpr (kSplits && kVector == kLine) {
-      if ((reinterpret_cast<std::uintptr_t>(to) | pitch) % kLine == 0 && bytes >= kLine)
+      if ((offset_in_line(to) | pitch) % kLine == 0 && bytes >= kLine)
         return regroup_row<kSplits, kChannels, kUnit, kVector>(to, from, bytes, pitch);
     }
     regroup_row<kSplits, kChannels, kUnit, kVector == 16 ? 16 : 32>(to, from, bytes, pitch);
